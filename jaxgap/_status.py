@@ -1,0 +1,150 @@
+"""Result codes, and the errors that `throw=True` makes of them."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+Result = TypeVar("Result")
+
+
+class Status(enum.IntEnum):
+    """How a problem ended. A result's `status` is an integer array of these, one a problem.
+
+    Attributes:
+        OK: Solved.
+        INVALID_INPUT: An argument holds a value that makes no sense, such as NaN.
+        INFEASIBLE: Nothing meets the constraints.
+        NOT_CONVERGED: The step limit came before the answer.
+        DEGENERATE: The minimum explains nothing, as when a cost collapses to zero or to ties.
+        UNBOUNDED: The estimate runs to infinity.
+        NOT_IDENTIFIED: The data cannot tell some parameters apart.
+
+    Examples:
+        >>> status = jg.assign([[1.0, np.nan], [2.0, 3.0]], throw=False).status
+        >>> jg.Status(int(status)).name
+        'INVALID_INPUT'
+    """
+
+    OK = 0
+    INVALID_INPUT = 1
+    INFEASIBLE = 2
+    NOT_CONVERGED = 3
+    DEGENERATE = 4
+    UNBOUNDED = 5
+    NOT_IDENTIFIED = 6
+
+
+class SolveError(ValueError):
+    """A problem failed under `throw=True`. Under `jit`, JAX wraps the message in its own error.
+
+    Attributes:
+        status: The code that `throw=False` would have returned.
+
+    Examples:
+        >>> try:
+        ...     jg.assign([[1, np.inf], [2, np.inf]])
+        ... except jg.SolveError as error:
+        ...     print(error.status.name)
+        INFEASIBLE
+    """
+
+    def __init__(self, message: str, status: Status = Status.INVALID_INPUT) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Check(eqx.Module):
+    """One way to fail. `message` gives the cause and the cure, and is formatted with `details`.
+
+    Each detail broadcasts against `failed`.
+    """
+
+    failed: Bool[Array, "*batch"]
+    status: Status = eqx.field(static=True)
+    message: str = eqx.field(static=True)
+    details: dict[str, Any] = eqx.field(default_factory=dict)
+
+
+def status_of(checks: Sequence[Check]) -> Int32[Array, "*batch"]:
+    """The code of each problem's first failed check."""
+    status = jnp.int32(Status.OK)
+    for check in reversed(checks):
+        status = jnp.where(check.failed, np.int32(check.status), status)
+    return status
+
+
+def nan_unless_ok(value: Array, status: Int32[Array, "*batch"]) -> Array:
+    """NaN for failed problems. `value` may have trailing axes that `status` lacks."""
+    ok = (status == Status.OK).reshape(status.shape + (1,) * (value.ndim - status.ndim))
+    return jnp.where(ok, value, jnp.nan)
+
+
+def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
+    """Raise for the first failed check, or hand `result` back.
+
+    Call it outside the jitted core, so that an eager call gets a plain `SolveError` and compiles
+    no callback. Use what it returns: a traced check runs only if something depends on it.
+    """
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(checks)):
+        _raise_first(checks)
+        return result
+    raised = _raise_when_run(tuple(checks))
+
+    def tie(leaf: Any) -> Any:
+        # A select also ties the check to the gradient, which does not depend on the value.
+        return jnp.where(raised, jnp.zeros_like(leaf), leaf) if eqx.is_array(leaf) else leaf
+
+    return jax.tree.map(tie, result)
+
+
+def _raise_first(checks: Sequence[Check]) -> np.ndarray:
+    for check in checks:
+        failed = np.asarray(check.failed)
+        if not failed.any():
+            continue
+        where = tuple(np.argwhere(failed)[0].tolist())
+        details = {
+            name: np.broadcast_to(detail, failed.shape)[where]
+            for name, detail in check.details.items()
+        }
+        message = check.message.format(**details) if details else check.message
+        if failed.size > 1:
+            message += f" ({failed.sum()} of {failed.size} problems; the first is {list(where)}.)"
+        raise SolveError(message, check.status)
+    return np.False_  # pyright: ignore[reportReturnType]
+
+
+@jax.jit
+def _raise_when_run(checks: tuple[Check, ...]) -> Bool[Array, ""]:
+    def spread(check: Check) -> Check:
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, jnp.shape(check.failed)), check)
+
+    return _raise_on_host(lax.stop_gradient(tuple(map(spread, checks))))
+
+
+@jax.custom_batching.custom_vmap
+def _raise_on_host(checks: tuple[Check, ...]) -> Bool[Array, ""]:
+    failed = jnp.stack([check.failed.any() for check in checks]).any()
+
+    def call_back() -> Array:
+        # A pure callback has no effect token, which would slow every call of the caller's `jit`.
+        flag = jax.ShapeDtypeStruct((), bool)
+        return failed & jax.pure_callback(_raise_first, flag, checks)
+
+    return lax.cond(failed, call_back, lambda: failed)
+
+
+@_raise_on_host.def_vmap
+def _raise_for_whole_batch(size: int, batched: Any, checks: Any) -> tuple[Array, bool]:
+    """A batched `cond` would run both branches, and so call the host every time."""
+    checks = jax.tree.map(
+        lambda leaf, mapped: leaf if mapped else lax.broadcast(leaf, (size,)), checks, batched[0]
+    )
+    return _raise_on_host(checks), False
