@@ -1,5 +1,8 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,3 +29,12 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def data_dir():
+    """Published data that the repository does not ship; docs/contributing.md lists the files."""
+    path = Path(os.environ.get("JAXGAP_DATA", Path(__file__).parents[1] / "shared" / "data"))
+    if not path.is_dir():
+        pytest.skip("published data not found: set JAXGAP_DATA to its folder")
+    return path

@@ -1,0 +1,1 @@
+"""Ambiguity sets and their worst cases."""

@@ -1,0 +1,1 @@
+"""The minimiser, and fitting costs with it."""

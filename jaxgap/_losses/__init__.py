@@ -1,0 +1,1 @@
+"""Gap losses: generic, Fenchel-Young and transport."""

@@ -1,0 +1,1 @@
+"""Cost models, observations, and exact and entropic transport."""
