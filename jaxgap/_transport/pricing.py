@@ -1,0 +1,81 @@
+"""The costs between two clouds under any cost model: a matrix, a row, or matched pairs."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxgap._transport.costs import (
+    BilinearCost,
+    CostModel,
+    Quadratic,
+    check_same_space,
+    pair_cost,
+    product,
+)
+
+# A general model is priced this many pairs at a time, which bounds its features and activations.
+_BLOCK_PAIRS = 2**16
+
+
+def paired_costs(
+    cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "n e"]
+) -> Float[Array, " n"]:
+    """`cost(x[i], y[i])` for every i."""
+    return jax.vmap(partial(pair_cost, cost))(x, y)
+
+
+def cost_row(cost: CostModel, x: Float[Array, " d"], y: Float[Array, "m e"]) -> Float[Array, " m"]:
+    """The costs from one point, by the model's own formula, so a point is at 0 from itself."""
+    return jax.vmap(partial(pair_cost, cost, x))(y)
+
+
+def cost_matrix(
+    cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"]
+) -> Float[Array, "n m"]:
+    """`cost(x[i], y[j])` for every i and j. Pass a slice of `x` for a block of rows."""
+    if isinstance(cost, Quadratic):
+        left, right = cost_factors(cost, x, y)
+        return product(left, right.T)
+    rows = max(1, _BLOCK_PAIRS // max(1, len(y)))
+    if len(x) <= rows:
+        return jax.vmap(lambda point: cost_row(cost, point, y))(x)
+    row = jax.checkpoint(lambda point: cost_row(cost, point, y))  # pyright: ignore[reportPrivateImportUsage]
+    return lax.map(row, x, batch_size=rows)
+
+
+def cost_factors(
+    cost: Quadratic, x: Float[Array, "n d"], y: Float[Array, "m e"]
+) -> tuple[Float[Array, "n k"], Float[Array, "m k"]]:
+    """Two thin matrices with `left @ right.T` the cost matrix."""
+    if isinstance(cost, BilinearCost):
+        return cost.factors(x, y)
+    check_same_space(cost, x, y)
+    # Expanding the square cancels digits, and the fewest near the origin.
+    origin = lax.stop_gradient(jnp.sum(y, axis=0, keepdims=True)) / max(1, len(y))
+    x, y = x - origin, y - origin
+    weighed_x = cost.weigh(x)
+    x_norms = jnp.sum(weighed_x * x, axis=1, keepdims=True) / 2
+    y_norms = jnp.sum(cost.weigh(y) * y, axis=1, keepdims=True) / 2
+    left = jnp.hstack([-weighed_x, x_norms, jnp.ones_like(x_norms)])
+    return left, jnp.hstack([y, jnp.ones_like(y_norms), y_norms])
+
+
+def tidy_cloud(
+    cost: CostModel, points: Float[Array, "n d"], mass: Float[Array, " n"]
+) -> Float[Array, "n d"]:
+    """Points that are safe to price, and whose costs differ from the true ones by u(x) + v(y).
+
+    Points without mass may hold anything, and become copies of one that has mass. Under a quadratic
+    model each cloud moves to its own mean, which keeps float32 right far from the origin.
+    """
+    anchor = lax.stop_gradient(points[jnp.argmax(mass)])[None]
+    points = jnp.where(mass[:, None] > 0, points, anchor)
+    if not isinstance(cost, Quadratic):
+        return points
+    # Measured from one of the points, a constant coordinate becomes exactly zero.
+    points = points - anchor
+    shares = (mass / jnp.where(mass.sum() > 0, mass.sum(), 1)).astype(points.dtype)
+    return points - lax.stop_gradient(jnp.sum(shares[:, None] * points, axis=0, keepdims=True))
