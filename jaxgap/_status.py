@@ -1,5 +1,6 @@
 """Result codes, and the errors that `throw=True` makes of them."""
 
+import dataclasses
 import enum
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -63,13 +64,15 @@ class SolveError(ValueError):
 class Check(eqx.Module):
     """One way to fail. `message` gives the cause and the cure, and is formatted with `details`.
 
-    Each detail broadcasts against `failed`.
+    Each detail broadcasts against `failed`. `{culprits}` lists the `labels` that `culprits` marks.
     """
 
     failed: Bool[Array, "*batch"]
     status: Status = eqx.field(static=True)
     message: str = eqx.field(static=True)
     details: dict[str, Any] = eqx.field(default_factory=dict)
+    labels: tuple[str, ...] = eqx.field(static=True, default=())
+    culprits: Bool[Array, "*batch labels"] | None = None
 
 
 def status_of(checks: Sequence[Check]) -> Int32[Array, "*batch"]:
@@ -110,10 +113,15 @@ def _raise_first(checks: Sequence[Check]) -> np.ndarray:
         if not failed.any():
             continue
         where = tuple(np.argwhere(failed)[0].tolist())
-        details = {
+        details: dict[str, Any] = {
             name: np.broadcast_to(detail, failed.shape)[where]
             for name, detail in check.details.items()
         }
+        if check.culprits is not None:
+            marked = np.broadcast_to(check.culprits, (*failed.shape, len(check.labels)))[where]
+            names = [label for label, mark in zip(check.labels, marked, strict=True) if mark]
+            rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
+            details["culprits"] = ", ".join(names[:8]) + rest
         message = check.message.format(**details) if details else check.message
         if failed.size > 1:
             message += f" ({failed.sum()} of {failed.size} problems; the first is {list(where)}.)"
@@ -124,7 +132,12 @@ def _raise_first(checks: Sequence[Check]) -> np.ndarray:
 @jax.jit
 def _raise_when_run(checks: tuple[Check, ...]) -> Bool[Array, ""]:
     def spread(check: Check) -> Check:
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, jnp.shape(check.failed)), check)
+        shape = jnp.shape(check.failed)
+        details = {name: jnp.broadcast_to(x, shape) for name, x in check.details.items()}
+        culprits = check.culprits
+        if culprits is not None:
+            culprits = jnp.broadcast_to(culprits, (*shape, len(check.labels)))
+        return dataclasses.replace(check, details=details, culprits=culprits)
 
     return _raise_on_host(lax.stop_gradient(tuple(map(spread, checks))))
 

@@ -1,0 +1,6 @@
+"""Exact linear assignment."""
+
+from jaxgap._assignment.assign import Assignment, assign, linear_sum_assignment
+from jaxgap._assignment.match import Matching, match
+
+__all__ = ["Assignment", "Matching", "assign", "linear_sum_assignment", "match"]

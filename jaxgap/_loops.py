@@ -1,0 +1,56 @@
+"""A loop that works inside `shard_map`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+
+State = TypeVar("State")
+
+
+class _Widened(Exception):
+    """The step made part of the state vary over more mesh axes than it began with."""
+
+
+def varying_axes(tree: Any) -> frozenset:
+    """The axes of the enclosing `shard_map` over which any array in `tree` differs."""
+    return frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in jax.tree.leaves(tree)))
+
+
+def vary(leaf: Any, axes: frozenset) -> Array:
+    """Mark `leaf` as differing over `axes`. This changes its type only."""
+    missing = tuple(axes - varying_axes(leaf))
+    return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+
+def while_loop(
+    keep_going: Callable[[State], Any], step: Callable[[State], State], start: State
+) -> State:
+    """`lax.while_loop`, whose state may begin as a constant and come to differ between devices."""
+    leaves, structure = jax.tree.flatten(start)
+    axes = [varying_axes(leaf) for leaf in leaves]
+
+    def widen(found: list[frozenset]) -> None:
+        if any(new - old for new, old in zip(found, axes, strict=True)):
+            axes[:] = [new | old for new, old in zip(found, axes, strict=True)]
+            raise _Widened
+
+    def typed(state: State) -> State:
+        return structure.unflatten(map(vary, structure.flatten_up_to(state), axes))
+
+    def checked_condition(state: State) -> Array:
+        answer = keep_going(state)
+        widen([varying_axes(answer)] * len(axes))
+        return answer
+
+    def checked_step(state: State) -> State:
+        state = step(state)
+        widen([varying_axes(leaf) for leaf in structure.flatten_up_to(state)])
+        return typed(state)
+
+    while True:  # Ends, since each retry adds a mesh axis to a leaf.
+        try:
+            return lax.while_loop(checked_condition, checked_step, typed(start))
+        except _Widened:
+            continue
