@@ -4,6 +4,7 @@ Sinkhorn's sweeps take thousands of steps to do this at a small epsilon, and nev
 margins force an allowed cell to zero. The margins `a` and `b` each sum to one here.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.nn import logsumexp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxgap._loops import while_loop
 from jaxgap._transport.additive import additive_part, divide
@@ -37,11 +38,10 @@ def rescale(
     scores: Float[Array, "n m"],
     a: Float[Array, " n"],
     b: Float[Array, " m"],
-    tolerance: ArrayLike = 0.0,
 ) -> Scaled:
     """Scale `exp(scores)`, which should be near the answer, until its margins are `a` and `b`."""
     limits = jnp.finfo(scores.dtype)
-    tolerance = jnp.maximum(tolerance, limits.eps**0.75)
+    tolerance = limits.eps**0.75
     floor = limits.tiny / limits.eps**2
 
     def measure(log_shares: Array) -> tuple[Array, Array]:
@@ -59,7 +59,8 @@ def rescale(
         return log_shares, potentials + move, *measure(log_shares), count + 1
 
     scores = jnp.where((a > 0)[:, None] & (b > 0)[None], scores, -jnp.inf)
-    potentials = log_mass(b) - finite(logsumexp(scores, axis=0))
+    scores = _normalise_rows(scores)
+    potentials = log_mass(b) - finite(logsumexp(scores + log_mass(a)[:, None], axis=0))
     log_shares = _normalise_rows(scores + potentials[None])
     log_shares, potentials, _, error, _ = while_loop(
         lambda state: (state[3] > tolerance) & (state[4] < _MAX_STEPS),
@@ -76,7 +77,7 @@ def _newton_move(shares: Array, a: Array, b: Array, error: Array) -> Array:
         a[:, None] * shares,
         jnp.zeros_like(a)[:, None],
         shortfall,
-        damping=jnp.minimum(error, 1) / 1000,
+        damping=jnp.minimum(error, 1) / 1e4,
         tolerance=jnp.clip(error, 1e-3, 0.1),
     )
     moves = jnp.clip(move, -_REACH, _REACH) * _STEP_LENGTHS.astype(a.dtype)[None]
@@ -101,25 +102,29 @@ def anneal(
     cost = cost - finite(cost.min(axis=1, keepdims=True))
     column_floors = finite(cost.min(axis=0))
     scores = (column_floors[None] - cost) / epsilon
-    # A geometric mean, since a few huge costs that stand for forbidden cells should not count.
-    spread = jnp.expm1(divide(jnp.log1p(-finite(scores)).sum(), live.sum().astype(a.dtype)))
-    temperature = jnp.maximum(spread / 4, 1)
-    potentials = log_mass(b) if start is None else start(scores / temperature, a, b)
+    # A geometric mean, without the huge costs that stand for forbidden cells.
+    counted = scores > -100 / jnp.finfo(a.dtype).eps
+    sizes = jnp.log1p(jnp.where(counted, -scores, 0))
+    spread = jnp.expm1(divide(sizes.sum(), counted.sum().astype(a.dtype)))
+    stages = jnp.ceil(jnp.log(jnp.maximum(spread / 6, 1)) / math.log(_COOLING))
+    potentials = log_mass(b) if start is None else start(scores / _COOLING**stages, a, b)
 
     def stage(state: tuple[Scaled, Array]) -> tuple[Scaled, Array]:
-        last, temperature = state
-        tolerance = jnp.where(temperature > 1, 0.02, 0).astype(a.dtype)
-        scaled = rescale(scores / temperature + last.potentials[None], a, b, tolerance)
-        cooler = jnp.maximum(temperature / _COOLING, 1)
-        potentials = (last.potentials + scaled.potentials - log_mass(b)) * (temperature / cooler)
-        potentials = potentials - product(b, potentials) + log_mass(b)
-        return scaled._replace(potentials=potentials), jnp.where(temperature > 1, cooler, 0)
+        last, remaining = state
+        flattened = scores / _COOLING**remaining
+        # The duals change little between stages, and the potentials are duals over a temperature.
+        duals = last.potentials - log_mass(b)
+        guess = (duals - product(b, duals)) * jnp.where(remaining < stages, _COOLING, 1)
+        guess = guess + log_mass(b)
+        # Potentials that meet in a row are close, so their differences keep the scores' digits.
+        best = guess[jnp.argmax(flattened + guess[None], axis=1)]
+        scaled = rescale(flattened + (guess[None] - best[:, None]), a, b)
+        return scaled._replace(potentials=guess + scaled.potentials), remaining - 1
 
-    # The temperature is finite and falls geometrically, which bounds the loop. Zero ends it.
     scaled, _ = while_loop(
-        lambda state: state[0].converged & (state[1] > 0),
+        lambda state: state[0].converged & (state[1] >= 0),
         stage,
-        (Scaled(scores, potentials, jnp.isfinite(temperature)), temperature),
+        (Scaled(scores, potentials, jnp.isfinite(stages)), stages),
     )
     return scaled._replace(potentials=scaled.potentials + column_floors / epsilon)
 
