@@ -1,0 +1,207 @@
+"""The one minimisation loop: bounded, compiled, and steered by a `Solver`."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from jaxgap._learning.solver import Solver, Trial
+from jaxgap._status import Check, Status
+from jaxgap._trees import is_traced, norm, select
+
+_BAD_START = (
+    "The loss or its gradient is not finite at the starting parameters. Look for NaN in them and "
+    "in the data."
+)
+_RUNAWAY = "The loss falls without end as the parameters grow. Constrain or penalise them."
+_DIVERGED = (
+    "The parameters stopped being finite after {steps} steps. Lower the optimiser's step size, or "
+    "keep them where the loss is defined."
+)
+_OUT_OF_STEPS = (
+    "The minimiser had not converged after {steps} steps, at a loss of {loss:.6g}. Raise "
+    "`max_steps`, or pass `throw=False` to take the best parameters so far."
+)
+
+
+class Problem(eqx.Module):
+    """What to minimise: `loss(params, data, key, state)` returns the value and the next state.
+
+    `params` holds only float arrays. The loss and the projection may be pytrees, which compile once
+    for all values of their arrays.
+    """
+
+    loss: Callable[[PyTree, PyTree, PRNGKeyArray | None, Any], tuple[Array, Any]]
+    data: PyTree = None
+    project: Callable[[PyTree], PyTree] | None = None
+    # Each step sees this many items of the data's leading axis. It needs a key.
+    batch_size: int | None = None
+    key: PRNGKeyArray | None = None
+
+
+class Descent(NamedTuple):
+    """The loop's carry. `params`, `value` and `state` belong to the last trial that was kept."""
+
+    params: PyTree
+    value: Float[Array, ""]
+    state: Any
+    history: Float[Array, " max_steps"]
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    # Whether the loop cannot go on, and if so whether the parameters ran to infinity.
+    broken: Bool[Array, ""]
+    runaway: Bool[Array, ""]
+    ask: PyTree
+    latest_state: Any
+    memory: Any
+    # The order in which this epoch visits the data.
+    order: Int[Array, " items"] | None
+
+
+def descend(
+    problem: Problem,
+    solver: Solver,
+    params: PyTree,
+    state: Any,
+    max_steps: int,
+    progress: bool = False,
+) -> tuple[Descent, list[Check]]:
+    """Run the solver to the end. Never raises on values, and works under `jit` and `vmap`."""
+    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
+        raise ValueError(f"`max_steps` must be a positive Python integer, not {max_steps!r}.")
+    run = _begin(problem, solver, params, state, int(max_steps))
+
+    def advance(run: Descent, until: int) -> tuple[Descent, list[Check]]:
+        return _advance(problem, solver, params, run, np.array(min(until, max_steps), np.int32))
+
+    if is_traced(run):
+        return advance(run, max_steps)
+    # Outside `jit` the loop runs in stretches, so that the bar moves and Ctrl-C is heard.
+    run, checks = advance(run, 1)
+    if is_traced(run):  # The loss closes over a tracer.
+        return advance(run, max_steps)
+    from tqdm.auto import tqdm
+
+    stretch = 8
+    with tqdm(desc="minimising", unit=" steps", delay=2, leave=False, disable=not progress) as bar:
+        while (done := int(run.steps)) < max_steps and not (run.converged or run.broken):
+            began = time.perf_counter()
+            run, checks = advance(run, done + stretch)
+            bar.set_postfix(loss=f"{float(run.value):.4g}", refresh=False)
+            bar.update(int(run.steps) - done)
+            stretch *= 4 if time.perf_counter() - began < 0.1 else 1
+    return run, checks
+
+
+def recorded(run: Descent) -> Float[Array, " steps"]:
+    """The history, without its NaN padding unless the number of steps is traced."""
+    if is_traced(run.steps):
+        return run.history
+    return jax.device_put(np.asarray(run.history)[: int(run.steps)])
+
+
+def count_items(data: PyTree) -> int:
+    """The length of the leading axis, from which minibatches are drawn."""
+    shapes = [leaf.shape for leaf in jax.tree.leaves(data) if eqx.is_array(leaf)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0] == ():
+        raise ValueError(f"Minibatches need data with one leading axis, not of shapes {shapes}.")
+    return shapes[0][0]
+
+
+@eqx.filter_jit
+def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_steps: int) -> Descent:
+    history = jnp.full(max_steps, jnp.nan, norm(params).dtype)
+    order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
+    no, memory = jnp.array(False), solver.init(params)
+    run = Descent(
+        params, history[0], state, history, jnp.int32(0), no, no, no, params, state, memory, order
+    )
+    return jax.tree.map(_strongly_typed, run)
+
+
+@eqx.filter_jit
+def _advance(
+    problem: Problem, solver: Solver, start: PyTree, run: Descent, until: Int[Array, ""]
+) -> tuple[Descent, list[Check]]:
+    horizon = (1 + norm(start)) * jnp.finfo(run.value.dtype).max ** 0.3
+
+    def going(run: Descent) -> Array:
+        return (run.steps < until) & ~run.converged & ~run.broken
+
+    def step(run: Descent) -> Descent:
+        data, key, order = _draw(problem, run.steps, run.order)
+        trial = _evaluate(problem, run.ask, data, key, run.latest_state)
+        advice = solver.advise(run.memory, trial)
+        first, value = run.steps == 0, trial.value.astype(run.value.dtype)
+        bad_start = first & ~(jnp.isfinite(value) & _all_finite(trial.gradient))
+        kept = (trial.params, jnp.where(bad_start, jnp.nan, value), trial.state)
+        keep = first | (advice.keep & jnp.isfinite(value))
+        params, value, state = select(keep, kept, (run.params, run.value, run.state))
+        runaway = ~first & ((norm(params) > horizon) | (trial.value == -jnp.inf))
+        converged = advice.converged & ~bad_start & ~runaway
+        following = Descent(
+            params=params,
+            value=value,
+            state=state,
+            history=run.history.at[run.steps].set(value),
+            steps=run.steps + 1,
+            converged=converged,
+            broken=bad_start | runaway | ~(converged | _all_finite(advice.ask)),
+            runaway=runaway,
+            ask=advice.ask,
+            latest_state=trial.state,
+            memory=advice.memory,
+            order=order,
+        )
+        return jax.tree.map(_strongly_typed, following)
+
+    run = lax.while_loop(going, step, run)
+    details = {"steps": run.steps, "loss": run.value}
+    # Overshooting to infinity raises the loss, and is the optimiser's fault, not the problem's.
+    unbounded = run.runaway & (run.value <= run.history[0])
+    return run, [
+        Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START),
+        Check(unbounded, Status.UNBOUNDED, _RUNAWAY),
+        Check(run.broken, Status.NOT_CONVERGED, _DIVERGED, details),
+        Check(~run.converged, Status.NOT_CONVERGED, _OUT_OF_STEPS, details),
+    ]
+
+
+def _evaluate(problem: Problem, asked: PyTree, data: PyTree, key: Any, state: Any) -> Trial:
+    def loss(params: PyTree) -> tuple[Array, Any]:
+        return problem.loss(params, data, key, state)
+
+    params, pullback = (asked, None) if problem.project is None else jax.vjp(problem.project, asked)
+    (value, next_state), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+    return Trial(params, value, gradient, next_state, lambda p: loss(p)[0], asked, pullback)
+
+
+def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, Any, Array | None]:
+    """This step's data and key, and the epoch's order. An epoch visits every item."""
+    if problem.key is None:
+        return problem.data, None, order
+    key, shuffle_key = jax.random.split(jax.random.fold_in(problem.key, step))
+    if order is None or problem.batch_size is None:
+        return problem.data, key, order
+    size, count = problem.batch_size, len(order)
+    position = step % -(-count // size)
+    order = lax.cond(position == 0, jax.random.permutation, lambda _, old: old, shuffle_key, order)
+    items = order[(position * size + jnp.arange(size)) % count]
+    batch = jax.tree.map(lambda leaf: leaf[items] if eqx.is_array(leaf) else leaf, problem.data)
+    return batch, key, order
+
+
+def _all_finite(tree: PyTree) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _strongly_typed(leaf: Any) -> Array:
+    """A carry whose type is weak in one stretch and strong in the next would compile twice."""
+    leaf = jnp.asarray(leaf)
+    return jnp.asarray(leaf, leaf.dtype) if leaf.weak_type else leaf
