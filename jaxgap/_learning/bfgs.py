@@ -81,6 +81,8 @@ class BFGS(Solver):
             pull = jnp.where(outside, jnp.sign(excess), 0) * steepness / (3 * point.size**0.5)
             value = value + jnp.sum(pull * excess)
             slope = ravel_pytree(trial.pullback(unravel(gradient - pull)))[0] + pull
+            # Exactly on a bound, as at a start of zeros, a projection's derivative may be zero.
+            slope = jnp.where(slope == 0, gradient, slope)
 
         model, moved = _learn(memory.model, point, value, slope)
         memory = memory._replace(

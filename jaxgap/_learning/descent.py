@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgap._learning.solver import Solver, Trial
+from jaxgap._loops import while_loop
 from jaxgap._status import Check, Status
 from jaxgap._trees import is_traced, norm, select
 
@@ -161,7 +162,7 @@ def _advance(
         )
         return jax.tree.map(_strongly_typed, following)
 
-    run = lax.while_loop(going, step, run)
+    run = while_loop(going, step, run)
     details = {"steps": run.steps, "loss": run.value}
     # Overshooting to infinity raises the loss, and is the optimiser's fault, not the problem's.
     unbounded = run.runaway & (run.value <= run.history[0])
