@@ -1,5 +1,6 @@
 """Pytrees as users write them: dictionaries, modules, lists of numbers and plain floats."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -29,6 +30,13 @@ def as_data(name: str, data: Any) -> PyTree:
         return jnp.asarray(as_numbers(name, leaf))
 
     return jax.tree.map(convert, data, is_leaf=_is_whole)
+
+
+def over_axes(function: Callable, batch_ndim: int) -> Callable:
+    """`function`, mapped over that many leading axes."""
+    for _ in range(batch_ndim):
+        function = jax.vmap(function)
+    return function
 
 
 def select(condition: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:

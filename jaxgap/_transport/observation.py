@@ -50,6 +50,16 @@ class Observation(eqx.Module):
         """The total mass, by which the observation weighs in a pool. It may be zero."""
         return self.margins()[0].sum()
 
+    def open_cells(self) -> Bool[Array, "n m"]:
+        """The cells that a plan with these margins may use."""
+        a, b = self.margins()
+        live = (a > 0)[:, None] & (b > 0)[None]
+        return live if self.allowed is None else live & self.allowed
+
+    def thinned(self, size: int) -> "Observation":
+        """About `size` rows of it, where that is a fair sample; otherwise all of it."""
+        return self
+
     def clouds(self, cost: CostModel) -> tuple[Float[Array, "n d"], Float[Array, "m e"]] | None:
         """The two sides as `tidy_cloud` leaves them, or None for a table that has no points."""
         return None

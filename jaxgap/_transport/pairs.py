@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -13,6 +12,7 @@ from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._trees import is_traced
 
 
 def as_points(name: str, values: Any) -> Float[Array, "... n d"]:
@@ -73,8 +73,7 @@ class Pairs(Observation):
         if len(dimensions) > 1:
             raise ValueError(f"The groups' dimensions of (x, y) differ: {sorted(dimensions)}.")
         # On the host, padding compiles nothing for each size of group.
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(groups))
-        numpy: Any = jnp if traced else np
+        numpy: Any = jnp if is_traced(groups) else np
         sizes = [len(group.x) for group in groups]
 
         def join(field: str, axes: int) -> Any:
@@ -104,10 +103,19 @@ class Pairs(Observation):
     def amounts(self) -> Float[Array, "n n"]:
         return jnp.diag(self.margins()[0])
 
+    def thinned(self, size: int) -> "Pairs":
+        if len(self.x) <= size:
+            return self
+        ranks = jnp.cumsum(self.margins()[0] > 0, dtype="int32")
+        steps = jnp.arange(size, dtype="int32")
+        wanted = jnp.where(ranks[-1] > size, steps * (ranks[-1] / size), steps).astype("int32")
+        kept = jnp.searchsorted(ranks, wanted + 1).clip(max=len(self.x) - 1)
+        allowed = None if self.allowed is None else self.allowed[kept[:, None], kept[None]]
+        return Pairs(self.x[kept], self.y[kept], wanted < ranks[-1], allowed)
+
     def clouds(self, cost: CostModel) -> tuple[Float[Array, "n d"], Float[Array, "n e"]]:
         mass, _ = self.margins()
-        # A group that is all padding has no real point to copy.
-        x, y = (jnp.where(mass.any(), side, 1).astype(mass.dtype) for side in (self.x, self.y))
+        x, y = self.x.astype(mass.dtype), self.y.astype(mass.dtype)
         return tidy_cloud(cost, x, mass), tidy_cloud(cost, y, mass)
 
     def costs(self, cost: CostModel) -> Float[Array, "n n"]:

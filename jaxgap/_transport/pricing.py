@@ -1,11 +1,12 @@
 """The costs between two clouds under any cost model: a matrix, a row, or matched pairs."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._transport.costs import (
     BilinearCost,
@@ -39,11 +40,24 @@ def cost_matrix(
     if isinstance(cost, Quadratic):
         left, right = cost_factors(cost, x, y)
         return product(left, right.T)
-    rows = max(1, _BLOCK_PAIRS // max(1, len(y)))
+    return _map_rows(lambda point: cost_row(cost, point, y), x, len(y))
+
+
+def mean_costs(
+    cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"], shares: Float[Array, " m"]
+) -> Float[Array, " n"]:
+    """`cost_matrix(cost, x, y) @ shares`, without the matrix."""
+    if isinstance(cost, Quadratic):
+        left, right = cost_factors(cost, x, y)
+        return product(left, product(shares, right))
+    return _map_rows(lambda point: jnp.sum(cost_row(cost, point, y) * shares), x, len(y))
+
+
+def _map_rows(row: Callable[[Array], Array], x: Float[Array, "n d"], width: int) -> Array:
+    rows = max(1, _BLOCK_PAIRS // max(1, width))
     if len(x) <= rows:
-        return jax.vmap(lambda point: cost_row(cost, point, y))(x)
-    row = jax.checkpoint(lambda point: cost_row(cost, point, y))  # pyright: ignore[reportPrivateImportUsage]
-    return lax.map(row, x, batch_size=rows)
+        return jax.vmap(row)(x)
+    return lax.map(jax.checkpoint(row), x, batch_size=rows)  # pyright: ignore[reportPrivateImportUsage]
 
 
 def cost_factors(
@@ -64,18 +78,21 @@ def cost_factors(
 
 
 def tidy_cloud(
-    cost: CostModel, points: Float[Array, "n d"], mass: Float[Array, " n"]
+    cost: CostModel, points: Float[Array, "n d"], mass: Array, centre: ArrayLike = True
 ) -> Float[Array, "n d"]:
     """Points that are safe to price, and whose costs differ from the true ones by u(x) + v(y).
 
     Points without mass may hold anything, and become copies of one that has mass. Under a quadratic
-    model each cloud moves to its own mean, which keeps float32 right far from the origin.
+    model, `centre` moves the cloud to its own mean, which keeps float32 right far from the origin.
     """
+    # What is not finite fails a check elsewhere, and must not reach other observations' gradients.
+    points = jnp.where(jnp.isfinite(points) & (mass > 0).any(), points, 1)
     anchor = lax.stop_gradient(points[jnp.argmax(mass)])[None]
     points = jnp.where(mass[:, None] > 0, points, anchor)
     if not isinstance(cost, Quadratic):
         return points
     # Measured from one of the points, a constant coordinate becomes exactly zero.
-    points = points - anchor
+    points = points - jnp.where(centre, anchor, 0)
     shares = (mass / jnp.where(mass.sum() > 0, mass.sum(), 1)).astype(points.dtype)
-    return points - lax.stop_gradient(jnp.sum(shares[:, None] * points, axis=0, keepdims=True))
+    mean = lax.stop_gradient(jnp.sum(shares[:, None] * points, axis=0, keepdims=True))
+    return points - jnp.where(centre, mean, 0)

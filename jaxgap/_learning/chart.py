@@ -1,0 +1,173 @@
+"""Coordinates for a cost that is linear in its parameters, in which the data's units are gone.
+
+Along each coordinate the cost varies about as much, and independently of the others, once
+u(x) + v(y) is removed. A direction in which it does not vary at all is left at zero.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._batching import map_problems
+from jaxgap._transport.additive import divide, remove_margins
+from jaxgap._transport.costs import (
+    BilinearCost,
+    DiagonalCost,
+    LinearCost,
+    MahalanobisCost,
+    Quadratic,
+    product,
+)
+from jaxgap._transport.observation import Observation
+from jaxgap._transport.scaling import chance_plan
+
+Linear = Quadratic | LinearCost
+
+# A larger group of pairs is sampled to measure its features.
+_MOST_ROWS = 1024
+# Whitening points fully would magnify their noisiest directions, and the fit would lean on those.
+_SHRINKAGE = 0.1
+
+
+def parameters_of(cost: Linear) -> Array:
+    """The one array that a fit changes."""
+    if isinstance(cost, DiagonalCost):
+        return cost.weights
+    return cost.theta if isinstance(cost, LinearCost) else cost.matrix
+
+
+def with_parameters(cost: Linear, values: Array) -> Any:
+    return eqx.tree_at(parameters_of, cost, values)
+
+
+def pool(measure: Callable, observed: Observation, shares: Float[Array, " g"]) -> Any:
+    """The weighted mean of `measure(one)` over a leading axis. It has no derivative."""
+    mean = partial(jnp.einsum, "g,g...->...", shares, precision="highest")
+    return jax.tree.map(mean, map_problems(measure, (observed,), 1))
+
+
+class Chart(eqx.Module):
+    """The parameters at a point are `scale * (left @ point @ right.T)`; None is the identity."""
+
+    scale: Array
+    left: Array | None = None
+    right: Array | None = None
+
+    def __call__(self, point: Array) -> Array:
+        point = point if self.left is None else product(self.left, point)
+        return self.scale * (point if self.right is None else product(point, self.right.T))
+
+    def pull(self, gradient: Array) -> Array:
+        """A gradient in the parameters, as one in the coordinates."""
+        transposed = (None if side is None else side.T for side in (self.left, self.right))
+        return Chart(jnp.ones_like(self.scale), *transposed)(self.scale * gradient)
+
+    def stretched(self, factor: Array) -> "Chart":
+        return Chart(self.scale * factor, self.left, self.right)
+
+
+class Survey(eqx.Module):
+    """What the data say of a linear model before any solve."""
+
+    chart: Chart
+    # How much the cost varies with each parameter: zero for one that the data cannot see.
+    spread: Array
+    # How much of a fixed base the features cannot cancel, and the parameters that cancel the rest.
+    base_left: Float[Array, ""]
+    cancelling: Array
+
+    @property
+    def anchored(self) -> Bool[Array, ""]:
+        """Whether a fixed base sets the scale."""
+        return self.base_left > 0
+
+
+def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxed: bool) -> Survey:
+    """Measure a batch with one leading axis. A `boxed` chart only rescales, as bounds need."""
+    values = parameters_of(cost)
+
+    def pooled(measure: Callable) -> Any:
+        return pool(partial(measure, cost), observed, shares)
+
+    if isinstance(cost, LinearCost):
+        return _survey_features(*pooled(_feature_moments), boxed)
+    chart, spread = _survey_points(cost, *pooled(_point_moments), boxed)
+    return Survey(chart, spread, jnp.zeros((), values.dtype), jnp.zeros_like(values))
+
+
+def _point_moments(cost: Quadratic, observed: Observation) -> tuple[Array, ...]:
+    observed.thinned(1).costs(cost)  # Raises if the model does not suit the data.
+    clouds = observed.clouds(cost)
+    assert clouds is not None
+
+    def covariance(points: Array, mass: Array) -> Array:
+        weighed = points * divide(mass, mass.sum())[:, None]
+        diagonal = isinstance(cost, DiagonalCost)
+        return jnp.sum(weighed * points, axis=0) if diagonal else product(weighed.T, points)
+
+    return tuple(map(covariance, clouds, observed.margins()))
+
+
+def _survey_points(cost: Quadratic, of_x: Array, of_y: Array, boxed: bool) -> tuple[Chart, Array]:
+    if isinstance(cost, DiagonalCost):
+        spread = jnp.sqrt(of_x) * jnp.sqrt(of_y)
+        return Chart(_inverse(spread)), spread
+    sizes_x, sizes_y = jnp.sqrt(jnp.diag(of_x)), jnp.sqrt(jnp.diag(of_y))
+    spread = sizes_x[:, None] * sizes_y[None]
+    if isinstance(cost, BilinearCost):
+        sides = () if boxed else (_whitener(of, _SHRINKAGE) for of in (of_x, of_y))
+        return Chart(_inverse(spread), *sides), spread
+    assert isinstance(cost, MahalanobisCost)
+    spread = (spread + spread.T) / 2
+    if boxed:
+        return Chart(_inverse(spread.max())), spread
+    # One change of basis for both sides keeps a metric a metric.
+    balance = divide(sizes_x.max(), sizes_y.max())
+    both = (of_x + balance**2 * of_y) / 2
+    sizes, side = jnp.sqrt(jnp.diag(both)), _whitener(both, 0.0)
+    return Chart(balance * _inverse(sizes[:, None] * sizes[None]), side, side), spread
+
+
+def _feature_moments(cost: LinearCost, observed: Observation) -> tuple[Array, Array]:
+    """The Gram matrix of the features and the base less u(x) + v(y), and their raw mean squares."""
+    observed = observed.thinned(_MOST_ROWS)
+
+    def costs(theta: Array) -> tuple[Array, Array]:
+        return (observed.costs(with_parameters(cost, theta)),) * 2
+
+    features, base = jax.jacfwd(costs, has_aux=True)(jnp.zeros_like(cost.theta))
+    table = jnp.concatenate([features, base[:, :, None]], axis=2)
+    table = jnp.where(observed.open_cells()[:, :, None], table, 0)
+    plan = chance_plan(observed).astype(table.dtype)
+    rest = (remove_margins(table, plan) * jnp.sqrt(plan)[:, :, None]).reshape(plan.size, -1)
+    return product(rest.T, rest), jnp.sum(plan[:, :, None] * table**2, axis=(0, 1))
+
+
+def _survey_features(gram: Array, raw_squares: Array, boxed: bool) -> Survey:
+    eps = jnp.finfo(gram.dtype).eps
+    real = jnp.diag(gram) > (8 * eps) ** 2 * raw_squares
+    gram = jnp.where(real[:, None] & real[None], gram, 0)
+    spread, side = jnp.sqrt(jnp.diag(gram)[:-1]), _whitener(gram[:-1, :-1], 0.0)
+    whitened = Chart(_inverse(spread), side)
+    base, cancelled = gram[-1, -1], whitened.pull(gram[:-1, -1])
+    left = base - jnp.sum(cancelled**2)
+    left = jnp.sqrt(jnp.where(left > 256 * eps * base, left, 0))
+    return Survey(Chart(whitened.scale) if boxed else whitened, spread, left, -whitened(cancelled))
+
+
+def _whitener(covariance: Array, shrinkage: float) -> Array:
+    """The inverse square root of the correlation matrix, and zero on its null space."""
+    scale = _inverse(jnp.sqrt(jnp.diag(covariance)))
+    values, vectors = jnp.linalg.eigh(covariance * scale[:, None] * scale[None])
+    real = values > 32 * jnp.finfo(values.dtype).eps * values[-1]
+    roots = jnp.where(real, jax.lax.rsqrt(values + shrinkage), 0)
+    return product(vectors * roots[None], vectors.T)
+
+
+def _inverse(values: Array) -> Array:
+    return divide(jnp.ones_like(values), values)

@@ -1,0 +1,182 @@
+"""Fit a cost by the exact gap: convex for a linear model, and by the relative gap for any other."""
+
+import math
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PyTree
+
+from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
+from jaxgap._learning.descent import Descent, Problem, descend, recorded
+from jaxgap._learning.minimize import choose_solver, minibatches
+from jaxgap._learning.normalization import Frame, Normalization, build_frame, no_better_than_chance
+from jaxgap._learning.result import Fit, parameter_names
+from jaxgap._learning.ties import mostly_tied, tied_features
+from jaxgap._losses.exact_gap import chance_saving, exact_gaps
+from jaxgap._losses.transport_gap import as_ratio, pooled_status, pooling_shares, unexplained
+from jaxgap._status import Check, Status, nan_unless_ok, status_of
+from jaxgap._transport.costs import CostModel
+from jaxgap._transport.observation import Observation
+from jaxgap._transport.scaling import chance_plan
+
+# Far finer than data can pin a cost down.
+_TOLERANCE = 1e-4
+# The least change of the relative gap that counts as progress. A network can shave off a little
+# more for ever, by learning the noise.
+_NEGLIGIBLE_IF_LINEAR, _NEGLIGIBLE_OTHERWISE = 1e-7, 1e-3
+# Up to this relative gap, a cost that leaves ties would pass for an explanation.
+_NEARLY_ZERO = 0.05
+
+_RESPECTED = (
+    "All the weight went to {culprits}, which the matches respect, and the gap is small only "
+    "because that leaves many pairings tied. Move that feature into `allowed`, and fit the rest."
+)
+_TIED = (
+    "The gap is small only because the fitted cost leaves many pairings tied. If every match "
+    "respects some feature, move it into `allowed`. If the matches are noisy, use epsilon > 0."
+)
+_BAD_START = (
+    "The cost that the fit starts from is not finite, or the same for every pairing. Start from "
+    "finite parameters that are not all zero."
+)
+
+
+class _Sample(eqx.Module):
+    """The observations along one axis, with what is worked out once for each."""
+
+    observed: Observation
+    # Their mean is one, so a minibatch's weighted mean is unbiased.
+    weights: Float[Array, " g"]
+    chance: Float[Array, "g n m"] | None
+
+
+class _Objective(eqx.Module):
+    """The loss of a `Problem`. Its parameters are a point of `frame`, or else the cost's arrays."""
+
+    frame: Frame | None
+    rest: PyTree
+    ambiguity: Any
+
+    def cost(self, params: PyTree) -> CostModel:
+        return eqx.combine(params, self.rest) if self.frame is None else self.frame.cost(params)
+
+    def __call__(self, params: PyTree, sample: _Sample, _: Any, duals: Any) -> tuple[Array, Any]:
+        cost = self.cost(params)
+        gaps = exact_gaps(cost, sample.observed, duals)
+        values = nan_unless_ok(gaps.values, status_of(gaps.checks))
+        if self.ambiguity is None:
+            gap = jnp.mean(sample.weights * values)
+        else:
+            gap = self.ambiguity.worst_case(values, throw=False).value
+        duals = None if duals is None else gaps.duals.astype(duals.dtype)
+        if self.frame is not None:
+            return gap / self.frame.unit, duals
+        savings = jax.vmap(partial(chance_saving, cost))(sample.observed, sample.chance)
+        return unexplained(gap, jnp.mean(sample.weights * savings)), duals
+
+
+def exact_fit(
+    cost: CostModel,
+    observed: Observation,
+    weights: Array | None,
+    *,
+    normalization: Normalization,
+    bounds: Any,
+    ambiguity: Any,
+    optimizer: optax.GradientTransformation | None,
+    batch_size: int | None,
+    key: Any,
+    max_steps: int,
+    progress: bool,
+) -> tuple[Fit, list[Check]]:
+    """`fit` with `epsilon=0`, on arguments that it has converted. Never raises on values."""
+    objective, sample, start, duals, checks = _prepare(
+        cost, observed, weights, normalization, bounds, ambiguity
+    )
+    batch_size, key = minibatches(sample, batch_size, key)
+    frame, whole = objective.frame, batch_size is None
+    region = None if frame is None else frame.region
+    problem = Problem(objective, sample, region, batch_size, None if whole else key)
+    negligible = _NEGLIGIBLE_OTHERWISE if frame is None else _NEGLIGIBLE_IF_LINEAR
+    solver = choose_solver(problem, start, optimizer, _TOLERANCE, negligible)
+    run, stops = descend(problem, solver, start, duals if whole else None, max_steps, progress)
+    found, checks = _conclude(objective, sample, start, run, checks, stops[1:], whole)
+    history = recorded(run._replace(history=found.history))
+    return eqx.tree_at(lambda fit: fit.history, found, history), checks
+
+
+@eqx.filter_jit
+def _prepare(
+    cost: CostModel,
+    observed: Observation,
+    weights: Array | None,
+    normalization: Normalization,
+    bounds: Any,
+    ambiguity: Any,
+) -> tuple[_Objective, _Sample, PyTree, Array, list[Check]]:
+    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
+    shares, checks = pooling_shares(observed, weights)
+    observed, shares = jax.tree.map(
+        lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (observed, shares)
+    )
+    checks = [*jax.vmap(lambda one: one.checks())(observed), *checks]
+    if isinstance(cost, Linear):
+        values = parameters_of(cost)
+        cost = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
+        frame, start, obstacles = build_frame(cost, observed, shares, normalization, bounds)
+        objective, chance, checks = _Objective(frame, None, ambiguity), None, checks + obstacles
+    else:
+        start, rest = eqx.partition(cost, eqx.is_inexact_array)
+        objective = _Objective(None, rest, ambiguity)
+        chance = None if observed.allowed is None else jax.vmap(chance_plan)(observed)
+    # A start of NaN ends the loop at its first step.
+    start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
+    duals = jax.vmap(lambda one: one.margins()[1])(observed) * jnp.nan
+    return objective, _Sample(observed, shares * count, chance), start, duals, checks
+
+
+@eqx.filter_jit
+def _conclude(
+    objective: _Objective,
+    sample: _Sample,
+    start: PyTree,
+    run: Descent,
+    checks: list[Check],
+    stops: list[Check],
+    whole: bool,
+) -> tuple[Fit, list[Check]]:
+    frame, observed, shares = objective.frame, sample.observed, sample.weights / len(sample.weights)
+    cost = objective.cost(run.params) if frame is None else frame.final_cost(run.params)
+    checks = [*checks, Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START)]
+    if frame is None:
+        value, saving = run.value, 1 - run.value
+    else:
+        value, saving = run.value * frame.unit, frame.saving(run.params)
+    gap = value
+    if not whole or objective.ambiguity is not None:
+        gap, saving = pool(partial(_gap_and_saving, cost), observed, shares)
+    relative = as_ratio(unexplained(gap, saving))
+    extras = {}
+    if frame is None:
+        loss, history = as_ratio(value) if whole else relative, as_ratio(run.history)
+        tied = mostly_tied(cost, objective.cost(start), observed, shares)
+        degenerate = Check(tied & (relative <= _NEARLY_ZERO), Status.DEGENERATE, _TIED)
+    else:
+        loss, history = value if whole else gap, run.history * frame.unit
+        names = parameter_names(frame.template, observed)
+        tied, heavy = tied_features(cost, frame.spread, observed, shares, gap)  # pyright: ignore[reportArgumentType]
+        tied &= (relative <= _NEARLY_ZERO) & ~frame.anchored
+        degenerate = Check(tied, Status.DEGENERATE, _RESPECTED, {}, names, heavy.ravel())
+        extras = {"unidentified": frame.spread == 0, "names": names}
+    checks += [degenerate, *stops, no_better_than_chance(cost, ~(saving > 1e-4 * gap))]
+    status = pooled_status(checks)
+    loss = nan_unless_ok(loss, status)
+    return Fit(cost, loss, status, history, run.steps, relative, **extras), checks
+
+
+def _gap_and_saving(cost: CostModel, observed: Observation) -> tuple[Array, Array]:
+    return exact_gaps(cost, observed).values, chance_saving(cost, observed)

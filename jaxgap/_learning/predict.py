@@ -1,0 +1,95 @@
+"""`predict`: match new points under a cost."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from jaxgap._assignment.match import match
+from jaxgap._batching import map_problems
+from jaxgap._inputs import as_mask, batch_shape
+from jaxgap._status import Check, Status, raise_on_failure
+from jaxgap._transport.costs import CostModel, as_callable
+from jaxgap._transport.pairs import as_points
+from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+
+_INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
+_INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
+_AXES = {
+    "x": "rows x_coordinates",
+    "y": "columns y_coordinates",
+    "x_mask": "rows",
+    "y_mask": "columns",
+    "allowed": "rows columns",
+}
+
+
+def predict(
+    cost: CostModel,
+    x: Any,
+    y: Any,
+    *,
+    x_mask: Any = None,
+    y_mask: Any = None,
+    allowed: Any = None,
+    throw: bool = True,
+) -> Int32[Array, "*batch n"]:
+    """The least-cost matching of new points: `x[i]` goes with `y[columns[i]]`.
+
+    Args:
+        cost: A cost model, such as the `cost` of a `Fit`.
+        x: Points of shape `(..., n, d)`. Leading axes hold separate groups.
+        y: Points of shape `(..., m, e)`. With `n != m`, the cost's u(x) + v(y) decides who is left
+            out, and one-to-one observations say nothing of that part.
+        x_mask: True for the real points of `x`. The others may hold anything.
+        y_mask: The same for `y`.
+        allowed: False for forbidden pairs, of shape `(..., n, m)`.
+        throw: Raise on failure. Otherwise a failed group has -1 throughout.
+
+    Returns:
+        `columns`, with -1 for a point left unmatched.
+
+    Examples:
+        >>> jg.predict(jg.DiagonalCost([1]), [0, 1, 2], [7, 5, 6]).tolist()
+        [1, 2, 0]
+    """
+    masks = {"x_mask": x_mask, "y_mask": y_mask, "allowed": allowed}
+    arrays = {name: as_mask(name, mask) for name, mask in masks.items() if mask is not None}
+    arrays |= {"x": as_points("x", x), "y": as_points("y", y)}
+    columns, checks = _predict(as_callable("cost", cost), arrays)
+    return raise_on_failure(columns, checks) if throw else columns
+
+
+@eqx.filter_jit
+def _predict(cost: CostModel, arrays: dict[str, Array]) -> tuple[Array, list[Check]]:
+    batch = batch_shape(**{name: (array, _AXES[name]) for name, array in arrays.items()})
+    arrays = {
+        name: jnp.broadcast_to(array, batch + array.shape[-len(_AXES[name].split()) :])
+        for name, array in arrays.items()
+    }
+    columns, status = map_problems(lambda one: _match_one(cost, **one), (arrays,), len(batch))
+    return columns, [
+        Check(status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
+        Check(status != Status.OK, Status.INVALID_INPUT, _INVALID),
+    ]
+
+
+def _match_one(
+    cost: CostModel, x: Array, y: Array, x_mask: Any = None, y_mask: Any = None, allowed: Any = None
+) -> tuple[Array, Array]:
+    if 0 in (len(x), len(y)):
+        return jnp.full(len(x), -1, "int32"), jnp.int32(Status.OK)
+    real_x, real_y = (
+        jnp.ones(len(points), bool) if mask is None else mask
+        for points, mask in ((x, x_mask), (y, y_mask))
+    )
+    finite = jnp.isfinite(x).all(where=real_x[:, None]) & jnp.isfinite(y).all(where=real_y[:, None])
+    # Moving a cloud adds u(x) + v(y), which is harmless only when every point gets a partner.
+    tidy = partial(tidy_cloud, cost, centre=real_x.sum() == real_y.sum())
+    costs = cost_matrix(cost, tidy(x, real_x), tidy(y, real_y))
+    found = match(costs if allowed is None else jnp.where(allowed, costs, jnp.inf), x_mask, y_mask)
+    return jnp.where(finite, found.columns, -1), jnp.where(
+        finite, found.status, Status.INVALID_INPUT
+    )
