@@ -1,6 +1,5 @@
 """Fit a cost by the exact gap: convex for a linear model, and by the relative gap for any other."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from jaxgap._learning.normalization import Frame, Normalization, build_frame, no
 from jaxgap._learning.result import Fit, parameter_names
 from jaxgap._learning.ties import mostly_tied, tied_features
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
-from jaxgap._losses.transport_gap import as_ratio, pooled_status, pooling_shares, unexplained
+from jaxgap._losses.transport_gap import as_ratio, pool_along_one_axis, pooled_status, unexplained
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
@@ -118,12 +117,7 @@ def _prepare(
     bounds: Any,
     ambiguity: Any,
 ) -> tuple[_Objective, _Sample, PyTree, Array, list[Check]]:
-    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
-    shares, checks = pooling_shares(observed, weights)
-    observed, shares = jax.tree.map(
-        lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (observed, shares)
-    )
-    checks = [*jax.vmap(lambda one: one.checks())(observed), *checks]
+    observed, shares, checks = pool_along_one_axis(observed, weights)
     if isinstance(cost, Linear):
         values = parameters_of(cost)
         cost = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
@@ -136,7 +130,7 @@ def _prepare(
     # A start of NaN ends the loop at its first step.
     start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
     duals = jax.vmap(lambda one: one.margins()[1])(observed) * jnp.nan
-    return objective, _Sample(observed, shares * count, chance), start, duals, checks
+    return objective, _Sample(observed, shares * len(shares), chance), start, duals, checks
 
 
 @eqx.filter_jit

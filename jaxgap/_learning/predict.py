@@ -1,15 +1,16 @@
-"""`predict`: match new points under a cost."""
+"""`predict`: the matching or plan for new points or margins."""
 
 from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
 from jaxgap._assignment.match import match
 from jaxgap._batching import map_problems
 from jaxgap._inputs import as_mask, batch_shape
+from jaxgap._learning.plans import predict_plan
 from jaxgap._status import Check, Status, raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.pairs import as_points
@@ -29,32 +30,56 @@ _AXES = {
 def predict(
     cost: CostModel,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
+    a: Any = None,
+    b: Any = None,
+    epsilon: Any = None,
     x_mask: Any = None,
     y_mask: Any = None,
     allowed: Any = None,
     throw: bool = True,
-) -> Int32[Array, "*batch n"]:
-    """The least-cost matching of new points: `x[i]` goes with `y[columns[i]]`.
+) -> Array:
+    """The matching or the plan that a cost predicts.
+
+    Two clouds alone get their least-cost matching: `x[i]` goes with `y[columns[i]]`. With an
+    `epsilon`, the answer is a plan between the margins `a` and `b`.
 
     Args:
         cost: A cost model, such as the `cost` of a `Fit`.
-        x: Points of shape `(..., n, d)`. Leading axes hold separate groups.
-        y: Points of shape `(..., m, e)`. With `n != m`, the cost's u(x) + v(y) decides who is left
-            out, and one-to-one observations say nothing of that part.
-        x_mask: True for the real points of `x`. The others may hold anything.
+        x: Points of shape `(..., n, d)`. Leading axes hold separate groups. For a plan it may also
+            be an observation, which brings its own `allowed` and margins, or the `features` of
+            `Flows`. Then leave out `y`.
+        y: Points of shape `(..., m, e)`. In a matching with `n != m`, the cost's u(x) + v(y)
+            decides who is left out, and one-to-one observations say nothing of that part.
+        a: The plan's row sums. The default is the observed ones, or else equal weights.
+        b: Its column sums, with the same total.
+        epsilon: The `epsilon` of the fit, which may be 0.
+        x_mask: In a matching, True for the real points of `x`. The others may hold anything, as
+            may points of weight zero in a plan.
         y_mask: The same for `y`.
         allowed: False for forbidden pairs, of shape `(..., n, m)`.
-        throw: Raise on failure. Otherwise a failed group has -1 throughout.
+        throw: Raise on failure. Otherwise a failed matching is all -1, and a failed plan NaN.
 
     Returns:
-        `columns`, with -1 for a point left unmatched.
+        `columns`, with -1 for a point left unmatched; or the plan, of shape `(..., n, m)`.
 
     Examples:
         >>> jg.predict(jg.DiagonalCost([1]), [0, 1, 2], [7, 5, 6]).tolist()
         [1, 2, 0]
+        >>> print(jg.predict(jg.DiagonalCost([2]), [0, 1], [0, 1], a=[50, 50], epsilon=1).round())
+        [[37. 13.]
+         [13. 37.]]
     """
+    if epsilon is not None:
+        if x_mask is not None or y_mask is not None:
+            raise ValueError("A plan takes no masks: give such points zero weight in `a` or `b`.")
+        plan, checks = predict_plan(as_callable("cost", cost), x, y, a, b, epsilon, allowed)
+        return raise_on_failure(plan, checks) if throw else plan
+    if y is None or a is not None or b is not None:
+        raise ValueError(
+            "For a plan, pass the `epsilon` of the fit. For a matching, pass `x`, `y`."
+        )
     masks = {"x_mask": x_mask, "y_mask": y_mask, "allowed": allowed}
     arrays = {name: as_mask(name, mask) for name, mask in masks.items() if mask is not None}
     arrays |= {"x": as_points("x", x), "y": as_points("y", y)}

@@ -5,14 +5,17 @@ from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._inputs import as_floats
+from jaxgap._losses.entropic_gap import entropic_gap
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel, as_callable
+from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation, check_observation
 from jaxgap._trees import over_axes
 
@@ -61,12 +64,16 @@ def transport_gap(
     zero. It can be differentiated in the cost model and in the points. Minimised alone it shrinks
     the cost to zero: train with `fit` or `relative_gap`.
 
+    With `epsilon > 0` both pairings also pay for their lack of entropy. The gap is then epsilon
+    times the KL divergence of the observation from the entropic plan with the same margins. That is
+    smooth, has right Hessians, and sets the scale of the cost.
+
     Args:
         cost: A cost model: any callable pytree or function `cost(x, y)` on one pair of points.
         observed: `Pairs`, `Coupling` or `Flows`.
         epsilon: The weight of entropy. Zero gives the exact gap.
         init: `GapInfo.duals` of an earlier call. NaN asks for a cold start, as a loop's first
-            carry may.
+            carry may. The entropic gap makes no use of it.
         return_info: Also return a `GapInfo`.
         throw: Raise on bad values. Otherwise a failed observation has gap NaN and its own status.
 
@@ -79,9 +86,7 @@ def transport_gap(
         1.0
     """
     cost, init = _check_arguments(cost, observed, init)
-    if epsilon != 0:
-        raise NotImplementedError
-    return _deliver(*_gaps(cost, observed, init), return_info, throw)
+    return _deliver(*_gaps(cost, observed, as_one_epsilon(epsilon), init), return_info, throw)
 
 
 def relative_gap(
@@ -143,6 +148,18 @@ def pooling_shares(
     ]
 
 
+def pool_along_one_axis(
+    observed: Observation, weights: Float[Array, "*batch"] | None
+) -> tuple[Observation, Float[Array, " g"], list[Check]]:
+    """The observations with their leading axes made one, their shares, and the checks of both."""
+    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
+    shares, checks = pooling_shares(observed, weights)
+    observed, shares = jax.tree.map(
+        lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (observed, shares)
+    )
+    return observed, shares, [*jax.vmap(lambda one: one.checks())(observed), *checks]
+
+
 def unexplained(gap: Array, saving: Array) -> Array:
     """The share of the best pairing's saving on chance that the observed one misses.
 
@@ -171,8 +188,14 @@ def pooled_status(checks: list[Check]) -> Int32[Array, ""]:
 
 
 @eqx.filter_jit
-def _gaps(cost: CostModel, observed: Observation, init: Any) -> tuple[Array, GapInfo, list[Check]]:
-    gaps = exact_gaps(cost, observed, _spread(init, observed))
+def _gaps(
+    cost: CostModel, observed: Observation, epsilon: Array | None, init: Any
+) -> tuple[Array, GapInfo, list[Check]]:
+    if epsilon is None:
+        gaps = exact_gaps(cost, observed, _spread(init, observed))
+    else:
+        gap = partial(entropic_gap, cost, epsilon=epsilon)
+        gaps = over_axes(gap, len(observed.batch_shape))(observed)
     status = status_of(gaps.checks)
     return nan_unless_ok(gaps.values, status), GapInfo(gaps.duals, status), gaps.checks
 

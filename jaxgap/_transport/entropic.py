@@ -1,6 +1,6 @@
 """Entropic transport for one problem: its solver, how its optimum moves, and its value.
 
-The margins `a` and `b` each sum to one here, and the value is `<cost, plan> + epsilon KL(plan, ab)`.
+The margins `a` and `b` each sum to one here. The value is `<cost, plan> + epsilon KL(plan, ab)`.
 """
 
 import warnings
@@ -50,6 +50,15 @@ def as_epsilon(epsilon: Any) -> Float[Array, "..."] | None:
     return as_floats("epsilon", epsilon)
 
 
+def as_one_epsilon(epsilon: Any) -> Float[Array, ""] | None:
+    """`as_epsilon`, where a batch of them has no meaning."""
+    if (shape := as_numbers("epsilon", epsilon).shape) != ():
+        raise ValueError(
+            f"`epsilon` must be one number, not of shape {shape}: `vmap` over several."
+        )
+    return as_epsilon(epsilon)
+
+
 def check_epsilon(epsilon: Float[Array, "..."]) -> Check:
     message = (
         "`epsilon` is {epsilon:g}, but must be positive and finite. For the exact problem pass a "
@@ -70,7 +79,7 @@ def check_convergence(converged: Bool[Array, ""]) -> Check:
 def entropic_value(
     cost: Float[Array, "n m"], a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
 ) -> tuple[Float[Array, ""], EntropicPlan]:
-    """The value and the optimum, both differentiable. A cost that is not finite forbids its cell."""
+    """The value and the optimum, both differentiable. A cost that is not finite forbids."""
 
     def lagrangian(optimum: EntropicPlan) -> Array:
         plan = optimum.plan(a, b)

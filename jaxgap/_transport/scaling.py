@@ -93,7 +93,7 @@ def anneal(
     epsilon: Float[Array, ""],
     start: Callable[[Array, Array, Array], Array] | None = None,
 ) -> Scaled:
-    """`rescale` of the scores `-cost / epsilon`, from anywhere: flatten them, then sharpen in stages.
+    """`rescale` of `-cost / epsilon` from anywhere: flatten the scores, then sharpen in stages.
 
     `start(scores, a, b)` gives column potentials for the first, flattest stage.
     """

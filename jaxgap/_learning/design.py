@@ -1,0 +1,120 @@
+"""A linear cost model seen as a vector of parameters, and the features that go with them."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._learning.chart import Linear, parameters_of, with_parameters
+from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored
+from jaxgap._learning.result import parameter_names
+from jaxgap._transport.costs import BilinearCost, MahalanobisCost, pair_cost
+from jaxgap._transport.observation import Observation
+from jaxgap._transport.tables import Flows
+
+
+def vector_entries(cost: Linear) -> np.ndarray:
+    """Which of the flattened parameters make up the vector: of a symmetric matrix, a triangle."""
+    entries = np.ones(parameters_of(cost).shape, bool)
+    return np.flatnonzero(np.triu(entries) if isinstance(cost, MahalanobisCost) else entries)
+
+
+def to_vector(cost: Linear, values: Array | None = None) -> Float[Array, " p"]:
+    """The parameters of `cost`, or other values of their shape, as a vector."""
+    return (parameters_of(cost) if values is None else values).ravel()[vector_entries(cost)]
+
+
+def from_vector(cost: Linear, vector: Array) -> Any:
+    """A model like `cost` that holds this vector."""
+    if isinstance(cost, MahalanobisCost):
+        return with_parameters(cost, symmetric(vector))
+    return with_parameters(cost, vector.reshape(parameters_of(cost).shape))
+
+
+def vector_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
+    names = parameter_names(cost, observed)
+    return tuple(names[entry] for entry in vector_entries(cost))
+
+
+def symmetric(triangle: Float[Array, " p"]) -> Float[Array, "d d"]:
+    """The symmetric matrix with this upper triangle."""
+    size = int(np.sqrt(2 * len(triangle)))
+    position = np.zeros((size, size), int)
+    position[np.triu_indices(size)] = np.arange(len(triangle))
+    return triangle[np.maximum(position, position.T)]
+
+
+def cost_features(
+    cost: Linear, observed: Observation, cells: Bool[Array, "g n m"], by_cell: bool = False
+) -> Features:
+    """The features of g observations, in the form that is quickest to sum.
+
+    `by_cell` asks for a `Blockwise` form.
+    """
+    vector = to_vector(cost)
+    if isinstance(observed, Flows):
+        return Stored(cells, jnp.where(cells[..., None], observed.features, 0).astype(vector.dtype))
+    x, y = _clouds(cost, observed, vector.dtype)
+    # Products are far quicker, but lose digits that a small table can afford to keep.
+    large = cells.size * vector.size > BLOCK_ENTRIES
+    if large and not by_cell and isinstance(cost, BilinearCost | MahalanobisCost):
+        # Up to u(x) + v(y), both models are -x' matrix y.
+        basis = jax.jacfwd(lambda vector: -from_vector(cost, vector).matrix)(vector)
+        x_size, y_size = (power_of_two(jnp.abs(side).max(axis=(0, 1))) for side in (x, y))
+        basis = basis * jnp.outer(x_size, y_size)[:, :, None]
+        x, y = x / x_size[None, None], y / y_size[None, None]
+        return Products(cells, x, y, basis, *_no_offsets(cells, vector))
+    return _from_source(Partial(_cell_features, cost, x, y), cells, vector)
+
+
+def swap_features(cost: Linear, pairs: Observation, cells: Bool[Array, "g n n"]) -> Features:
+    """The features of the cost of exchanging the partners of pairs i and j."""
+    vector = to_vector(cost)
+    clouds = _clouds(cost, pairs, vector.dtype)
+    return _from_source(Partial(_swap_features, cost, *clouds), cells, vector)
+
+
+def power_of_two(sizes: Array) -> Array:
+    """A scale near each size, or 1 for zero, by which multiplying is exact."""
+    return jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1])
+
+
+def _clouds(cost: Linear, observed: Observation, dtype: Any) -> tuple[Array, Array]:
+    x, y = jax.vmap(lambda one: one.clouds(cost))(observed)
+    return x.astype(dtype), y.astype(dtype)
+
+
+def _from_source(source: Partial, cells: Array, vector: Array) -> Features:
+    features = Computed(cells, source, jnp.ones_like(vector), *_no_offsets(cells, vector))
+    if cells.size * vector.size > BLOCK_ENTRIES:
+        return features
+    return Stored(cells, features.block(slice(None)))
+
+
+def _no_offsets(cells: Array, vector: Array) -> tuple[Array, Array]:
+    groups, n, m = cells.shape
+    return tuple(jnp.zeros((groups, size, len(vector)), vector.dtype) for size in (n, m))  # pyright: ignore[reportReturnType]
+
+
+def _pair_features(cost: Linear, x: Array, y: Array) -> Float[Array, " p"]:
+    return jax.grad(lambda vector: pair_cost(from_vector(cost, vector), x, y))(to_vector(cost))
+
+
+def _cell_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "g b m p"]:
+    row = jax.vmap(partial(_pair_features, cost), (None, 0))
+    return jax.vmap(jax.vmap(row, (0, None)))(x[:, rows], y)
+
+
+def _swap_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "g b n p"]:
+    features = partial(_pair_features, cost)
+
+    def swap(one: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
+        (x, y), (other_x, other_y) = one, other
+        return (features(x, other_y) - features(*one)) + (features(other_x, y) - features(*other))
+
+    row = jax.vmap(swap, (None, 0))
+    return jax.vmap(jax.vmap(row, (0, None)))((x[:, rows], y[:, rows]), (x, y))

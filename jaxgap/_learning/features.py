@@ -1,0 +1,225 @@
+"""Weighted sums of a cost's features over all cells, without holding a large table of them.
+
+A feature is the derivative of a cell's cost in one parameter. The axes are g observations, n rows,
+m columns and p features.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgap._batching import map_problems
+from jaxgap._transport.additive import additive_part
+
+# Features are made and summed this many numbers at a time.
+BLOCK_ENTRIES = 2**21
+# Data rarely hold more than six digits, even in float64.
+_RESOLUTION = 1e-6
+
+Cells = Float[Array, "g n m"]
+RowSums, ColumnSums = Float[Array, "g n p"], Float[Array, "g m p"]
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` at full precision: accelerators would round float32 to ten bits."""
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+class Features(eqx.Module):
+    """Features that are zero outside `cells`. Weights must be zero there too."""
+
+    cells: eqx.AbstractVar[Bool[Array, "g n m"]]
+
+    @abc.abstractmethod
+    def peaks(self) -> Float[Array, " p"]:
+        """About the largest magnitude of each feature."""
+
+    @abc.abstractmethod
+    def scaled(self, factors: Float[Array, " p"]) -> Self:
+        """Each feature times its factor."""
+
+    @abc.abstractmethod
+    def less(self, u: RowSums, v: ColumnSums) -> Self:
+        """The features less `u[i] + v[j]`."""
+
+    @abc.abstractmethod
+    def dot(self, direction: Float[Array, " p"]) -> Cells:
+        """The features of each cell, combined with these coefficients."""
+
+    @abc.abstractmethod
+    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
+        """The weighted sums over each row and over each column."""
+
+    @abc.abstractmethod
+    def gram(self, weights: Cells) -> Float[Array, "p p"]:
+        """The weighted sum of the outer products."""
+
+    def noise(self, weights: Cells) -> Float[Array, " p"] | float:
+        """How much of the diagonal of `gram` may be rounding, if peaks and total weight are 1."""
+        return _RESOLUTION**2
+
+    def without_margins(self, plan: Cells) -> Self:
+        """The features less their best u_i + v_j, in least squares weighted with `plan`."""
+        return self.less(*map_problems(additive_part, (plan, *self.sums(plan)), 1))
+
+
+class Blockwise(Features):
+    """Features that can be had a few rows at a time."""
+
+    @abc.abstractmethod
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
+        """The features of these rows."""
+
+    def reduce(self, visit: Callable, table: Any, combine: Callable = jnp.add) -> tuple[Any, Any]:
+        """Call `visit(block, table's rows)` on all rows. It gives `(for each row, to combine)`.
+
+        The last block repeats a row, for which the table holds zeros.
+        """
+        groups, n, _ = self.cells.shape
+        one_row = jax.eval_shape(lambda: self.block(slice(1)))
+        size = max(1, BLOCK_ENTRIES // one_row.size)
+        if size >= n:
+            return visit(self.block(slice(None)), table)
+
+        def visit_rows(rows: Array) -> tuple[Any, Any]:
+            part = jax.tree.map(lambda t: t.at[:, rows].get(mode="fill", fill_value=0), table)
+            return visit(self.block(jnp.minimum(rows, n - 1)), part)
+
+        def step(total: Any, rows: Array) -> tuple[Any, Any]:
+            each, part = visit_rows(rows)
+            return jax.tree.map(combine, total, part), each
+
+        def join(blocks: Array) -> Array:
+            return jnp.moveaxis(blocks, 0, 1).reshape(groups, -1, *blocks.shape[3:])[:, :n]
+
+        rows = jnp.arange(-(-n // size) * size).reshape(-1, size)
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit_rows, rows[0])[1])
+        total, each = lax.scan(step, nothing, rows)
+        return jax.tree.map(join, each), total
+
+    def peaks(self) -> Float[Array, " p"]:
+        def visit(block: Array, _: None) -> tuple[None, Array]:
+            return None, jnp.abs(block).max(axis=(0, 1, 2))
+
+        return self.reduce(visit, None, jnp.maximum)[1]
+
+    def dot(self, direction: Float[Array, " p"]) -> Cells:
+        return self.reduce(lambda b, _: (contract("gnmp,p->gnm", b, direction), None), None)[0]
+
+    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
+        def visit(block: Array, weights: Array) -> tuple[Array, Array]:
+            weighted = weights[..., None] * block
+            return weighted.sum(axis=2), weighted.sum(axis=1)
+
+        return self.reduce(visit, weights)
+
+    def gram(self, weights: Cells) -> Float[Array, "p p"]:
+        def visit(block: Array, weights: Array) -> tuple[None, Array]:
+            return None, contract("gnmp,gnmq->pq", weights[..., None] * block, block)
+
+        return self.reduce(visit, weights)[1]
+
+
+class Stored(Blockwise):
+    """Features held as one table."""
+
+    cells: Bool[Array, "g n m"]
+    table: Float[Array, "g n m p"]
+
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
+        return self.table[:, rows]
+
+    def scaled(self, factors: Float[Array, " p"]) -> "Stored":
+        return Stored(self.cells, self.table * factors[None, None, None])
+
+    def less(self, u: RowSums, v: ColumnSums) -> "Stored":
+        rest = self.table - u[:, :, None] - v[:, None]
+        return Stored(self.cells, jnp.where(self.cells[..., None], rest, 0))
+
+
+class Computed(Blockwise):
+    """The features `factors * source(rows) - u[i] - v[j]`, made afresh when they are needed."""
+
+    cells: Bool[Array, "g n m"]
+    source: Callable[[Any], Float[Array, "g b m p"]]
+    factors: Float[Array, " p"]
+    u: RowSums
+    v: ColumnSums
+
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
+        scaled = self.source(rows) * self.factors[None, None, None]
+        rest = scaled - self.u[:, rows, None] - self.v[:, None]
+        return jnp.where(self.cells[:, rows, :, None], rest, 0)
+
+    def scaled(self, factors: Float[Array, " p"]) -> "Computed":
+        u, v = self.u * factors[None, None], self.v * factors[None, None]
+        return Computed(self.cells, self.source, self.factors * factors, u, v)
+
+    def less(self, u: RowSums, v: ColumnSums) -> "Computed":
+        return Computed(self.cells, self.source, self.factors, self.u + u, self.v + v)
+
+
+class Products(Features):
+    """The features `x[i] @ basis @ y[j] - u[i] - v[j]`, whose sums are all matrix products."""
+
+    cells: Bool[Array, "g n m"]
+    x: Float[Array, "g n d"]
+    y: Float[Array, "g m e"]
+    basis: Float[Array, "d e p"]
+    u: RowSums
+    v: ColumnSums
+
+    def peaks(self) -> Float[Array, " p"]:
+        x, y = (jnp.abs(side).max(axis=(0, 1)) for side in (self.x, self.y))
+        return contract("d,e,dep->p", x, y, jnp.abs(self.basis))
+
+    def scaled(self, factors: Float[Array, " p"]) -> "Products":
+        basis, u, v = (part * factors[None, None] for part in (self.basis, self.u, self.v))
+        return Products(self.cells, self.x, self.y, basis, u, v)
+
+    def less(self, u: RowSums, v: ColumnSums) -> "Products":
+        return Products(self.cells, self.x, self.y, self.basis, self.u + u, self.v + v)
+
+    def dot(self, direction: Float[Array, " p"]) -> Cells:
+        left = contract("gnd,de->gne", self.x, contract("dep,p->de", self.basis, direction))
+        u, v = (contract("gnp,p->gn", part, direction) for part in (self.u, self.v))
+        rest = contract("gne,gme->gnm", left, self.y) - u[:, :, None] - v[:, None]
+        return jnp.where(self.cells, rest, 0)
+
+    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
+        rows, columns = self._product_sums(weights)
+        of_rows, of_columns = self._additive_sums(weights)
+        return rows - of_rows, columns - of_columns
+
+    def gram(self, weights: Cells) -> Float[Array, "p p"]:
+        xx, yy = (side[..., None] * side[..., None, :] for side in (self.x, self.y))
+        fourth = contract("gnac,gnbd->abcd", xx, contract("gnm,gmbd->gnbd", weights, yy))
+        square = contract("abp,abcd,cdq->pq", self.basis, fourth, self.basis)
+        sides = (self.u, self.v), self._product_sums(weights), self._additive_sums(weights)
+        cross = sum(
+            contract("gnp,gnq->pq", offsets, products - additive / 2)
+            for offsets, products, additive in zip(*sides, strict=True)
+        )
+        return square - cross - jnp.transpose(cross)
+
+    def noise(self, weights: Cells) -> Float[Array, " p"]:
+        # Here `gram` is a difference of squares, which loses half the digits.
+        squares = contract("gnd,gnm,gme->de", self.x**2, weights, self.y**2)
+        rounding = 30 * jnp.finfo(squares.dtype).eps
+        return _RESOLUTION**2 + rounding * contract("de,dep->p", squares, self.basis**2)
+
+    def _product_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
+        rows = self.x[..., None] * contract("gnm,gme->gne", weights, self.y)[..., None, :]
+        columns = contract("gnm,gnd->gmd", weights, self.x)[..., None] * self.y[..., None, :]
+        return tuple(contract("gnde,dep->gnp", side, self.basis) for side in (rows, columns))  # pyright: ignore[reportReturnType]
+
+    def _additive_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
+        rows = weights.sum(axis=2)[..., None] * self.u + contract("gnm,gmp->gnp", weights, self.v)
+        columns = weights.sum(axis=1)[..., None] * self.v
+        return rows, columns + contract("gnm,gnp->gmp", weights, self.u)

@@ -1,0 +1,73 @@
+"""The plan that a cost predicts for points, features or an observation, between any margins."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxgap._inputs import as_floats, as_mask, batch_shape
+from jaxgap._status import Check, Status, nan_unless_ok, status_of
+from jaxgap._transport.costs import CostModel, product
+from jaxgap._transport.entropic import as_one_epsilon
+from jaxgap._transport.observation import Observation
+from jaxgap._transport.pairs import as_points
+from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._transport.tables import Flows, as_features, theta_for
+from jaxgap._transport.transport import complete_weights, solve_transport
+from jaxgap._trees import over_axes
+
+_NOT_FINITE = "A point that the margins give mass is NaN or infinite."
+
+
+def predict_plan(
+    cost: CostModel, x: Any, y: Any, a: Any, b: Any, epsilon: Any, allowed: Any
+) -> tuple[Array, list[Check]]:
+    """`predict` with an `epsilon`. Never raises on values."""
+    a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
+    allowed = None if allowed is None else as_mask("allowed", allowed)
+    if isinstance(x, Observation):
+        if y is not None:
+            raise ValueError("An observation holds both sides: leave out `y`.")
+        places = x
+    else:
+        places = (as_features(x)[0],) if y is None else (as_points("x", x), as_points("y", y))
+    return _plan(cost, places, a, b, as_one_epsilon(epsilon), allowed)
+
+
+@eqx.filter_jit
+def _plan(
+    cost: CostModel, places: Any, a: Any, b: Any, epsilon: Array | None, allowed: Any
+) -> tuple[Array, list[Check]]:
+    if isinstance(places, Observation):
+        seen = over_axes(lambda one: one.margins(), len(places.batch_shape))(places)
+        a, b = seen[0] if a is None else a, seen[1] if b is None else b
+        allowed = places.allowed if allowed is None else allowed
+        places = (places.features,) if isinstance(places, Flows) else (places.x, places.y)  # pyright: ignore[reportAttributeAccessIssue]
+    margins = {"a": (a, "rows"), "b": (b, "columns"), "allowed": (allowed, "rows columns")}
+    if len(places) == 1:
+        batch_shape(features=(places[0], "rows columns features"), **margins)
+        a, b = complete_weights(a, b, places[0].shape[-3:-1], places[0].dtype)
+        costs, broken = product(places[0], theta_for(cost, places[0])), jnp.array(False)
+    else:
+        x, y = places
+        batch_shape(x=(x, "rows x_coordinates"), y=(y, "columns y_coordinates"), **margins)
+        a, b = complete_weights(a, b, (x.shape[-2], y.shape[-2]), x.dtype)
+        price = jnp.vectorize(
+            lambda *one: _price(cost, *one), signature="(n,d),(m,e),(n),(m)->(n,m),()"
+        )
+        costs, broken = price(x, y, a, b)
+    found, checks = solve_transport(
+        costs if allowed is None else jnp.where(allowed, costs, jnp.inf), a, b, epsilon
+    )
+    invalid = Check(broken, Status.INVALID_INPUT, _NOT_FINITE)
+    return nan_unless_ok(found.plan, jnp.maximum(found.status, status_of([invalid]))), [
+        invalid,
+        *checks,
+    ]
+
+
+def _price(cost: CostModel, x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The costs up to u(x) + v(y), and whether a point that has mass is not finite."""
+    finite = jnp.isfinite(x).all(where=a[:, None] > 0) & jnp.isfinite(y).all(where=b[:, None] > 0)
+    return cost_matrix(cost, tidy_cloud(cost, x, a), tidy_cloud(cost, y, b)), ~finite
