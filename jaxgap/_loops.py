@@ -1,9 +1,10 @@
-"""A loop that works inside `shard_map`."""
+"""Loops that work inside `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 State = TypeVar("State")
@@ -54,3 +55,12 @@ def while_loop(
             return lax.while_loop(checked_condition, checked_step, typed(start))
         except _Widened:
             continue
+
+
+def fold_range(count: Any, step: Callable[[Array, State], State], start: State) -> State:
+    """`step(index, state)` for each index below `count`, which may be traced."""
+
+    def counted(state: tuple[Any, State]) -> tuple[Any, State]:
+        return state[0] + np.int32(1), step(*state)
+
+    return while_loop(lambda state: state[0] < count, counted, (np.int32(0), start))[1]

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._assignment.cpu import solve_on_cpu
-from jaxgap._assignment.solve import Problems
+from jaxgap._assignment.problem import Problems
 from jaxgap._batching import over_batch
 from jaxgap._inputs import batch_shape
 from jaxgap._status import Status
@@ -139,9 +139,7 @@ def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pai
 def _solve(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
     _, n, m = cost.shape
     queue = None if row_mask is None else _real_first(row_mask, m)
-    rows, column_duals, status = solve_on_cpu(Problems(cost, queue, column_mask, init))
-    rows = jnp.where(rows < n, rows, -1)
+    rows, column_duals, matched, status = solve_on_cpu(Problems(cost, queue, column_mask, init))
     columns = jax.vmap(partial(_inverse, size=n))(rows)
-    matched = _take(cost, columns[:, :, None])[:, :, 0]
-    row_duals = jnp.where(columns < 0, 0, matched - _take(column_duals, columns))
+    row_duals = jnp.where(columns < 0, 0, _take(matched - column_duals, columns))
     return _Pairing(columns, rows, row_duals, column_duals, status)

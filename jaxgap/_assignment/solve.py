@@ -1,8 +1,100 @@
-from typing import Any, NamedTuple
+"""One problem from start to finish: which duals to start from, and whether to trust them.
+
+The search is exact from any duals on a square problem. The attempts, up to the first success:
+
+1. quick: the caller's duals or the column minima, given up if the problem proves hard;
+2. thorough: an auction's duals, or for a small problem centred minima;
+3. safe: zero duals, which never cost digits.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxgap._assignment.problem import Problem, Solutions
+from jaxgap._assignment.search import INT, NONE, Search, shortest_paths
+from jaxgap._assignment.starts import Duals, auction, centred_minima, column_minima
+from jaxgap._loops import fold_range, while_loop
+from jaxgap._status import Status
+
+QUICK, THOROUGH, SAFE, DONE = (INT(stage) for stage in range(4))
+
+# Duals this many times the matched costs would round away the digits that decide the matching.
+DUAL_LIMIT = 32
+# Below the first size a quick attempt saves nothing; below the second an auction does not pay.
+QUICK_ROWS, AUCTION_ROWS = 32, 100
 
 
-class Problems(NamedTuple):
-    cost: Any
-    queue: Any
-    column_mask: Any
-    init: Any
+def is_squarish(rows: Any, columns: Any) -> Any:
+    """With many more columns than rows, dummy rows cost more than a good start saves."""
+    return columns <= rows + (rows >> 1)
+
+
+def solve(problem: Problem) -> Solutions:
+    rows, columns, is_real = problem.rows, problem.columns, problem.is_real
+    zeros, nobody = problem.full(0), problem.full(NONE)
+    square, squarish = rows == columns, is_squarish(rows, columns)
+    auctions = problem.shape[0] >= AUCTION_ROWS
+    improvable = squarish if auctions else square
+
+    def centred(duals: Duals) -> Duals:
+        mean = problem.total(jnp.where(is_real, duals, zeros)) / problem.real(columns)
+        return jnp.where(is_real, duals - mean, zeros)
+
+    def improve(_: Array, duals: Duals) -> Duals:
+        return centred(auction(problem, duals) if auctions else centred_minima(problem))
+
+    given, warm = zeros, False
+    if problem.init is not None and squarish is not False:
+        given = centred(problem.init)
+        warm = squarish & (problem.total(jnp.abs(given)) < np.inf)
+
+    def attempt(state: tuple) -> tuple:
+        stage, *_ = state
+        quick, thorough = stage == QUICK, stage == THOROUGH
+        from_minima = square & ((quick & (warm == 0)) | (thorough & auctions))
+        duals = column_minima(problem, jnp.where(from_minima, INT(0) + rows, INT(0)))
+        duals = jnp.where(quick & warm, given, duals)
+        if improvable is not False:
+            # A loop of one turn or none, since every back end takes loops.
+            duals = fold_range(thorough.astype(INT), improve, duals)
+        count = jnp.where((quick & warm) | thorough, INT(0) + columns, INT(0) + rows)
+        impatient = quick & improvable & (rows >= QUICK_ROWS)
+        search = shortest_paths(
+            problem.lanes,
+            problem.load_row,
+            problem.queued,
+            count,
+            Search(INT(0), nobody, duals, problem.real(0), INT(0)),
+            give_up=lambda search: impatient & _proves_hard(problem, search),
+        )
+        owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
+        matched = jnp.where(owner >= 0, problem.load_matched(owner), zeros)
+        size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(DUAL_LIMIT)
+        precise = problem.total(size - jnp.abs(matched)) <= 0
+        sound, complete = jnp.abs(search.reach) < np.inf, search.placed >= count
+        from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))
+        done = (complete & sound & precise) | (from_zero & (complete | ~sound))
+        retry = jnp.where(impatient & sound & (warm | ~complete), THOROUGH, SAFE)
+        return jnp.where(done, DONE, retry), owner, search.duals, matched, search.reach
+
+    first = jnp.where(improvable & (rows < QUICK_ROWS) & (warm == 0), THOROUGH, QUICK)
+    start = (first, nobody, zeros, zeros, problem.real(0))
+    _, owner, duals, matched, reach = while_loop(lambda state: state[0] < DONE, attempt, start)
+    overflowed = (reach < np.inf) & (problem.lanes.min(duals) == -np.inf)
+    if square is not True:  # Unmatched columns share the greatest dual, which must be zero.
+        top = -problem.lanes.min(jnp.where(is_real, -duals, problem.full(np.inf)))
+        duals = jnp.where(owner < 0, zeros, duals - jnp.where(square, problem.real(0), top))
+    status = jnp.where(reach < np.inf, INT(Status.OK), INT(Status.INFEASIBLE))
+    status = jnp.where((reach == -np.inf) | overflowed, INT(Status.INVALID_INPUT), status)
+    return Solutions(owner, duals, matched, status)
+
+
+def _proves_hard(problem: Problem, search: Search) -> Bool[Array, ""]:
+    """Random costs take about columns / (free columns) scans a row, and hard ones far more."""
+    real = problem.real
+    placed, size = real(search.placed), real(problem.columns)
+    excess = real(search.scans) - size / real(2)
+    return excess * (size - real(0.9) * placed) > real(3.5) * placed * size

@@ -1,0 +1,106 @@
+"""The search's primitives, in the forms that XLA's CPU compiler turns into vector code."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array
+
+from jaxgap._assignment.search import INT, Lanes
+
+# A longer reduction is split into scalar windows, and a shorter loop is unrolled into scalar code.
+LANES = 32
+# Longer vectors are folded by a loop over blocks, so that the code stops growing.
+UNROLLED, BLOCK = 2048, 256
+
+_traced_once = partial(jax.jit, inline=True)
+
+
+def as_one_function(function: Callable, *args: Any) -> Any:
+    """Have XLA compile nested loops whole, as jax 0.12 does unasked. It is up to 11 times faster.
+
+    `function` may hold no sort, scatter or matrix product, nor a reduction longer than `LANES`.
+    """
+    (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*args))
+    marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+    return structure.unflatten([marked, *rest])
+
+
+def get(x: Array, place: Any) -> Array:
+    return lax.dynamic_index_in_dim(x, place, 0, keepdims=False, allow_negative_indices=False)
+
+
+def put(x: Array, place: Any, value: Any) -> Array:
+    value = lax.convert_element_type(value, x.dtype)
+    return lax.dynamic_update_index_in_dim(x, value, place, 0, allow_negative_indices=False)
+
+
+def _bits(x: Array, kind: str = "int") -> Array:
+    return lax.bitcast_convert_type(x, f"{kind}{8 * x.dtype.itemsize}")
+
+
+def _fold(x: Array) -> Array:
+    """The elementwise least of slices of `LANES` entries. The last may overlap the one before."""
+    if len(x) > UNROLLED:
+
+        def lower(block: Array, least: Array) -> Array:
+            return lax.min(least, lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK))
+
+        x = lax.fori_loop(1, -(-len(x) // BLOCK), lower, x[:BLOCK])
+    starts = (min(start, len(x) - LANES) for start in range(0, len(x), LANES))
+    parts = [lax.slice(x, (start,), (start + LANES,)) for start in starts]
+    while len(parts) > 1:
+        parts = [reduce(lax.min, parts[i : i + 2]) for i in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _least(integers: Array) -> Array:
+    """The shifts cancel. They make the loop too big to unroll, so that LLVM vectorises it."""
+    quarter = 2 * integers.dtype.itemsize
+    for shift in (quarter, quarter, 2 * quarter):
+        integers ^= lax.shift_right_logical(integers, integers.dtype.type(shift))
+    return integers.min()
+
+
+@_traced_once
+def _min(x: Array) -> Array:
+    """Reduced as integers in the same order, since a float reduction runs scalar."""
+
+    def reorder(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+    folded = _fold(x)
+    least = _least(reorder(_bits(jnp.where(folded == folded, folded, -jnp.inf))))
+    return _bits(reorder(least), "float")
+
+
+@_traced_once
+def _min_non_negative(x: Array) -> Array:
+    return _bits(_least(_fold(_bits(x, "uint"))))
+
+
+@_traced_once
+def total(x: Array) -> Array:
+    if len(x) <= LANES:
+        return x.sum(dtype=x.dtype)
+    return lax.fori_loop(0, len(x), lambda i, total: total + get(x, i), jnp.zeros_like(x[0]))
+
+
+def two_least(offers: Array) -> tuple[Array, Array, Array]:
+    """One pass: the lane rides in the low bits, and the runner-up comes from the other slices."""
+    low = INT((1 << (len(offers) - 1).bit_length()) - 1)
+    keys = _fold((_bits(offers.astype("float32")) & ~low) | lax.iota(INT, len(offers)))
+    best = _least(keys)
+    # Subtracting wraps the best key round to the largest unsigned number.
+    second = _bits(_least(_bits(keys - (best + 1), "uint"))) + (best + 1)
+    least, runner_up = (_bits(key & ~low, "float").astype(offers.dtype) for key in (best, second))
+    return best & low, least, runner_up
+
+
+def lanes(width: int, dtype: Any) -> Lanes:
+    unkey = partial(lax.bitcast_convert_type, new_dtype=dtype)
+    return Lanes(lax.iota(INT, width), get, put, _min, _min_non_negative, _bits, unkey)

@@ -1,0 +1,114 @@
+"""Column duals to start the exact search from. A poor start costs time, never correctness."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from jaxgap._assignment.problem import Problem
+from jaxgap._assignment.search import INT, NONE
+from jaxgap._loops import fold_range, while_loop
+
+Duals = Float[Array, " columns"]
+
+SHRINK = 4  # of epsilon, from one phase of the auction to the next
+MAX_PHASES = 12
+MAX_BIDS_PER_ROW = 150
+
+
+def _finite(duals: Duals) -> Duals:
+    return jnp.where(jnp.abs(duals) < np.inf, duals, duals.dtype.type(0))
+
+
+def column_minima(problem: Problem, rows: Int32[Array, ""], against: Duals | None = None) -> Duals:
+    """Over the first `rows` rows, each lowered first by its least slack `against` other duals."""
+
+    def lower(place: Array, least: Duals) -> Duals:
+        costs = problem.load_row(problem.queued(place))
+        if against is not None:
+            costs = costs - problem.lanes.min(costs - against)
+        return jnp.where(costs < least, costs, least)
+
+    return _finite(fold_range(rows, lower, problem.full(np.inf)))
+
+
+def centred_minima(problem: Problem) -> Duals:
+    """Column minima once row and column offsets are out, as between two distant clouds."""
+
+    def add(place: Array, total: Duals) -> Duals:
+        return total + _finite(problem.load_row(problem.queued(place)))
+
+    means = fold_range(problem.rows, add, problem.full(0)) / problem.real(problem.rows)
+    return column_minima(problem, problem.rows, means)
+
+
+def typical_slack(problem: Problem, duals: Duals) -> Float[Array, ""]:
+    """A geometric mean over a few rows, so that stand-ins for infinity do not swamp it."""
+    real, samples = problem.real, 4
+
+    def add(sample: Array, sums: tuple[Duals, Duals]) -> tuple[Duals, Duals]:
+        slack = problem.load_row(problem.queued(sample * (problem.rows >> 2))) - duals
+        slack = slack - problem.lanes.min(slack)
+        counts = (slack > 0) & (slack < np.inf)
+        return sums[0] + jnp.log(jnp.where(counts, slack, real(1))), sums[1] + real(counts)
+
+    logs, entries = fold_range(samples, add, (problem.full(0), problem.full(0)))
+    return jnp.exp(problem.total(logs) / jnp.maximum(problem.total(entries), real(1)))
+
+
+class _Bidding(NamedTuple):
+    duals: Duals
+    floors: Float[Array, " rows"]  # each row's least slack when it last bid
+    owner: Int32[Array, " columns"]  # rows go by their place in the queue
+    bidder: Int32[Array, ""]
+    waiting: Int32[Array, ""]  # the first row that has not bid in this phase
+    bids_left: Int32[Array, ""]
+    clear_wins: Int32[Array, ""]
+
+
+def auction(problem: Problem, duals: Duals) -> Duals:
+    """Improve `duals` by an epsilon-scaling auction (Bertsekas, 1988), one bid at a time."""
+    get, put = problem.lanes.get, problem.lanes.put
+    count, real = problem.columns, problem.real
+    scale = typical_slack(problem, duals)
+    # The last few rows of a phase make most of its bids, and move the duals least.
+    enough = count - (count >> 7) - INT(1)
+
+    def slack(place: Array, duals: Duals) -> Duals:
+        return problem.load_row(problem.queued(place)) - duals
+
+    def phase(state: tuple) -> tuple:
+        duals, floors, epsilon, bids_left, _ = state
+
+        def bid(now: _Bidding) -> _Bidding:
+            floor = get(now.floors, now.bidder)
+            column, best, second = problem.two_least(slack(now.bidder, now.duals) - floor)
+            lead = jnp.where(second - best < scale, second - best, scale)
+            evicted = get(now.owner, column)
+            return _Bidding(
+                put(now.duals, column, get(now.duals, column) - (lead + epsilon)),
+                put(now.floors, now.bidder, floor + best),
+                put(now.owner, column, now.bidder),
+                jnp.where(evicted < 0, now.waiting, evicted),
+                now.waiting + (evicted < 0).astype(INT),
+                now.bids_left - INT(1),
+                now.clear_wins + ((evicted < 0) & (lead > epsilon)).astype(INT),
+            )
+
+        start = _Bidding(duals, floors, problem.full(NONE), INT(0), INT(1), bids_left, INT(0))
+        end = while_loop(lambda now: (now.waiting <= enough) & (now.bids_left > 0), bid, start)
+        # Once leads often exceed epsilon, the search finishes sooner than another phase would.
+        sharp = end.clear_wins > count >> 3
+        return end.duals, end.floors, epsilon / real(SHRINK), end.bids_left, sharp
+
+    def coarse(state: tuple) -> Array:
+        _, _, epsilon, bids_left, sharp = state
+        return ~sharp & (bids_left > 0) & (epsilon > scale * real(SHRINK**-MAX_PHASES))
+
+    def measure(place: Array, floors: Array) -> Array:
+        return put(floors, place, problem.lanes.min(slack(place, duals)))
+
+    floors = fold_range(count, measure, problem.full(0))
+    start = (duals, floors, scale / real(2), count * INT(MAX_BIDS_PER_ROW), np.False_)
+    return while_loop(coarse, phase, start)[0]
