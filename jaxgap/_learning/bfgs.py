@@ -70,9 +70,8 @@ class BFGS(Solver):
         point, unravel = ravel_pytree(trial.asked)
         feasible, gradient = ravel_pytree(trial.params)[0], ravel_pytree(trial.gradient)[0]
         value, slope, first = trial.value.astype(point.dtype), gradient, ~memory.started
-        reach = jnp.where(first, _length(feasible) / 4, memory.reach)
-        reach = jnp.where(reach > 0, reach, 1)
         steepness = jnp.where(first, _length(gradient), memory.steepness)
+        reach = jnp.where(first, _first_reach(feasible, value, steepness), memory.reach)
         if trial.pullback is not None:
             # Outside the feasible set the loss is that of the projection, plus a pull towards it.
             # A pull that faded at the boundary would let the search settle there by mistake.
@@ -124,6 +123,13 @@ class BFGS(Solver):
             restarted=restarted | stalled,
         )
         return memory, stalled, stalled & restarted
+
+
+def _first_reach(point: Array, value: Array, steepness: Array) -> Array:
+    """Far enough to bring a parabola to zero, within reason: a good start is not thrown away."""
+    size = _length(point)
+    to_zero = 2 * jnp.abs(value) / jnp.where(steepness > 0, steepness, 1)
+    return jnp.where(size > 0, jnp.clip(to_zero, size / 100, size / 4), 1)
 
 
 def _learn(model: _Model, point: Array, value: Array, slope: Array) -> tuple[_Model, Array]:

@@ -6,7 +6,7 @@ u(x) + v(y) is removed. A direction in which it does not vary at all is left at 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,19 +19,19 @@ from jaxgap._transport.costs import (
     BilinearCost,
     DiagonalCost,
     LinearCost,
-    MahalanobisCost,
     Quadratic,
     product,
 )
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.scaling import chance_plan
+from jaxgap._transport.scaling import chance_plan, log_mass
 
 Linear = Quadratic | LinearCost
 
 # A larger group of pairs is sampled to measure its features.
 _MOST_ROWS = 1024
 # Whitening points fully would magnify their noisiest directions, and the fit would lean on those.
-_SHRINKAGE = 0.1
+# A coordinate that is seldom far from its mean is trusted least.
+_SHRINKAGE = 0.02
 
 
 def parameters_of(cost: Linear) -> Array:
@@ -87,6 +87,13 @@ class Survey(eqx.Module):
         return self.base_left > 0
 
 
+class _Moments(NamedTuple):
+    """Of a centred cloud. For a diagonal cost, `covariance` holds only the diagonal."""
+
+    mean_size: Array
+    covariance: Array
+
+
 def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxed: bool) -> Survey:
     """Measure a batch with one leading axis. A `boxed` chart only rescales, as bounds need."""
     values = parameters_of(cost)
@@ -100,36 +107,40 @@ def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxe
     return Survey(chart, spread, jnp.zeros((), values.dtype), jnp.zeros_like(values))
 
 
-def _point_moments(cost: Quadratic, observed: Observation) -> tuple[Array, ...]:
+def _point_moments(cost: Quadratic, observed: Observation) -> tuple[_Moments, ...]:
     observed.thinned(1).costs(cost)  # Raises if the model does not suit the data.
     clouds = observed.clouds(cost)
     assert clouds is not None
 
-    def covariance(points: Array, mass: Array) -> Array:
+    def moments(points: Array, mass: Array) -> _Moments:
         weighed = points * divide(mass, mass.sum())[:, None]
         diagonal = isinstance(cost, DiagonalCost)
-        return jnp.sum(weighed * points, axis=0) if diagonal else product(weighed.T, points)
+        second = jnp.sum(weighed * points, axis=0) if diagonal else product(weighed.T, points)
+        return _Moments(jnp.abs(weighed).sum(axis=0), second)
 
-    return tuple(map(covariance, clouds, observed.margins()))
+    return tuple(map(moments, clouds, observed.margins()))
 
 
-def _survey_points(cost: Quadratic, of_x: Array, of_y: Array, boxed: bool) -> tuple[Chart, Array]:
+def _survey_points(cost: Quadratic, x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array]:
     if isinstance(cost, DiagonalCost):
-        spread = jnp.sqrt(of_x) * jnp.sqrt(of_y)
+        spread = jnp.sqrt(x.covariance) * jnp.sqrt(y.covariance)
         return Chart(_inverse(spread)), spread
-    sizes_x, sizes_y = jnp.sqrt(jnp.diag(of_x)), jnp.sqrt(jnp.diag(of_y))
+    sizes_x, sizes_y = jnp.sqrt(jnp.diag(x.covariance)), jnp.sqrt(jnp.diag(y.covariance))
     spread = sizes_x[:, None] * sizes_y[None]
     if isinstance(cost, BilinearCost):
-        sides = () if boxed else (_whitener(of, _SHRINKAGE) for of in (of_x, of_y))
-        return Chart(_inverse(spread), *sides), spread
-    assert isinstance(cost, MahalanobisCost)
+        sides = (
+            _whitener(side.covariance, _SHRINKAGE * divide(sizes, side.mean_size) ** 2)
+            for side, sizes in ((x, sizes_x), (y, sizes_y))
+        )
+        return Chart(_inverse(spread), *(() if boxed else sides)), spread
     spread = (spread + spread.T) / 2
     if boxed:
         return Chart(_inverse(spread.max())), spread
     # One change of basis for both sides keeps a metric a metric.
-    balance = divide(sizes_x.max(), sizes_y.max())
-    both = (of_x + balance**2 * of_y) / 2
-    sizes, side = jnp.sqrt(jnp.diag(both)), _whitener(both, 0.0)
+    ratios = divide(sizes_x, sizes_y)
+    balance = jnp.exp(divide(log_mass(ratios).sum(), (ratios > 0).sum().astype(ratios.dtype)))
+    both = (x.covariance + balance**2 * y.covariance) / 2
+    sizes, side = jnp.sqrt(jnp.diag(both)), _whitener(both)
     return Chart(balance * _inverse(sizes[:, None] * sizes[None]), side, side), spread
 
 
@@ -152,7 +163,7 @@ def _survey_features(gram: Array, raw_squares: Array, boxed: bool) -> Survey:
     eps = jnp.finfo(gram.dtype).eps
     real = jnp.diag(gram) > (8 * eps) ** 2 * raw_squares
     gram = jnp.where(real[:, None] & real[None], gram, 0)
-    spread, side = jnp.sqrt(jnp.diag(gram)[:-1]), _whitener(gram[:-1, :-1], 0.0)
+    spread, side = jnp.sqrt(jnp.diag(gram)[:-1]), _whitener(gram[:-1, :-1])
     whitened = Chart(_inverse(spread), side)
     base, cancelled = gram[-1, -1], whitened.pull(gram[:-1, -1])
     left = base - jnp.sum(cancelled**2)
@@ -160,12 +171,13 @@ def _survey_features(gram: Array, raw_squares: Array, boxed: bool) -> Survey:
     return Survey(Chart(whitened.scale) if boxed else whitened, spread, left, -whitened(cancelled))
 
 
-def _whitener(covariance: Array, shrinkage: float) -> Array:
+def _whitener(covariance: Array, shrinkage: Array | float = 0.0) -> Array:
     """The inverse square root of the correlation matrix, and zero on its null space."""
     scale = _inverse(jnp.sqrt(jnp.diag(covariance)))
-    values, vectors = jnp.linalg.eigh(covariance * scale[:, None] * scale[None])
+    ridge = jnp.diag(jnp.broadcast_to(shrinkage, scale.shape))
+    values, vectors = jnp.linalg.eigh(covariance * scale[:, None] * scale[None] + ridge)
     real = values > 32 * jnp.finfo(values.dtype).eps * values[-1]
-    roots = jnp.where(real, jax.lax.rsqrt(values + shrinkage), 0)
+    roots = jnp.where(real, jax.lax.rsqrt(values), 0)
     return product(vectors * roots[None], vectors.T)
 
 

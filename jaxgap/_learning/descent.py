@@ -90,7 +90,7 @@ def descend(
     from tqdm.auto import tqdm
 
     stretch = 8
-    with tqdm(desc="minimising", unit=" steps", delay=2, leave=False, disable=not progress) as bar:
+    with tqdm(unit=" steps", delay=2, mininterval=1, leave=False, disable=not progress) as bar:
         while (done := int(run.steps)) < max_steps and not (run.converged or run.broken):
             began = time.perf_counter()
             run, checks = advance(run, done + stretch)

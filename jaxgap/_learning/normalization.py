@@ -14,7 +14,7 @@ from jaxgap._learning.constraints import Region, as_bounds, check_bounds, plane
 from jaxgap._losses.exact_gap import chance_saving
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
-from jaxgap._transport.costs import MahalanobisCost, Metric
+from jaxgap._transport.costs import BilinearCost, MahalanobisCost, Metric, product
 from jaxgap._transport.observation import Observation
 
 Normalization = str | int | tuple[int, ...]
@@ -131,9 +131,7 @@ def build_frame(
     ends = (jnp.where(scale > 0, end / scale, 0) for end in (lower, upper))
     region = Region(*ends, *plane(chart.pull(normal), level), spectral)  # pyright: ignore[reportCallIssue, reportArgumentType]
 
-    # The cost that best tells the observations from chance, for its size.
-    direction, _ = plane(chart.pull(slope), 0)
-    start = region(jnp.where(anchored, 0, direction))
+    start = region(jnp.where(anchored, 0, _first_guess(cost, seen.chart, slope)))
     entrywise = (-jnp.inf, jnp.inf) if spectral else (lower, upper)
     if fixed is not None and normalization != "trace":
         entrywise = (jnp.where(normal != 0, level, end) for end in entrywise)
@@ -166,6 +164,19 @@ def _pooled_saving(cost: Linear, observed: Observation, shares: Array) -> tuple[
 
     zero = jnp.zeros_like(parameters_of(cost))
     return pool(partial(jax.value_and_grad(saving), zero), observed, shares)
+
+
+def _first_guess(cost: Linear, chart: Chart, slope: Array) -> Array:
+    """A point of length about one that best tells the observations from chance."""
+    guess = chart.pull(slope)
+    if not isinstance(cost, BilinearCost) or chart.left is None:
+        return plane(guess, 0)[0]
+    # If the pairs were Gaussian this would be the most likely cost. With many parameters, the fit
+    # that starts nearest to it generalises best.
+    left, correlations, right = jnp.linalg.svd(guess, full_matrices=False)
+    gains = correlations / (1 - jnp.minimum(correlations, 0.99) ** 2)
+    sharpened = product(left * gains[None], right)
+    return sharpened * divide(jnp.linalg.norm(guess), jnp.sum(sharpened * guess))
 
 
 def _size_when_fixed(chart: Chart, slope: Array, normal: Array, level: Array) -> Array:
