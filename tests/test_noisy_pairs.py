@@ -1,0 +1,98 @@
+"""`fit` with `epsilon > 0` on points: small groups, sparsity, metrics and models of one's own."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+
+import jaxgap as jg
+from jaxgap._learning import design, features
+from tests.tables import noisy_pairs
+
+MATRIX = np.array([[1.0, 0.4], [0.4, 0.6]])
+
+
+def test_small_groups_are_unbiased_and_their_intervals_cover():
+    rng, upper = np.random.default_rng(0), np.triu_indices(2)
+    fits = [
+        jg.fit(jg.MahalanobisCost(np.eye(2)), noisy_pairs(rng, (200, 4), MATRIX), epsilon=1.0)
+        for _ in range(150)
+    ]
+    estimates = np.array([found.cost.matrix for found in fits])
+    errors = np.array([found.standard_errors.matrix for found in fits])
+    np.testing.assert_allclose(estimates.mean(axis=0), MATRIX, rtol=0.06)
+    assert 0.92 < (np.abs(estimates - MATRIX) < 1.96 * errors)[:, *upper].mean() < 0.98
+    assert "the swap loss" in str(fits[0]) and "std. error" in str(fits[0])
+
+
+def swap_objective(matrix, x, y):
+    costs = -np.einsum("gid,de,gje->gij", x, matrix, y)
+    excess = costs - np.einsum("gii->gi", costs)[..., None]
+    return np.logaddexp(0, -excess - excess.mT)[:, *np.triu_indices(4, 1)].mean()
+
+
+def test_a_metric_stays_positive_semidefinite():
+    pairs = noisy_pairs(np.random.default_rng(1), (200, 4), np.array([[1.0, 0.5], [0.5, -0.7]]))
+    units = np.array([1000.0, 1.0])
+    x, y = np.asarray(pairs.x, float), np.asarray(pairs.y, float)
+    best = minimize(lambda root: swap_objective(np.outer(root, root), x, y), [1, 0], tol=1e-9)
+    found = jg.fit(jg.MahalanobisCost(np.eye(2)), jg.Pairs(x * units, y * units), epsilon=1.0)
+    matrix = found.cost.matrix * np.outer(units, units)
+    np.testing.assert_allclose(matrix, np.outer(best.x, best.x), atol=1e-3)
+    assert found.loss == pytest.approx(best.fun, abs=1e-5)
+    with pytest.raises(jg.SolveError, match="runs to infinity"):
+        jg.fit(jg.MahalanobisCost(np.eye(2)), jg.Pairs(x, x), epsilon=1.0)
+
+
+def test_the_l1_path_finds_the_support_of_a_sparse_bilinear_cost():
+    rng = np.random.default_rng(0)
+    matrix = np.eye(10)[rng.permutation(10)] * rng.choice([-0.6, 0.6], 10)
+    pairs, start = noisy_pairs(rng, (500,), matrix), jg.BilinearCost(np.zeros((10, 10)))
+    path = jg.fit_path(start, pairs, l1=[1.0, 0.3, 0.2, 0.0])
+    assert not path.cost.matrix[0].any() and path.cost.matrix[3].all()
+    np.testing.assert_array_equal(np.sign(path.cost.matrix[2]), np.sign(matrix))
+    np.testing.assert_allclose(path.cost.matrix[3], matrix, atol=0.3)
+    # Without noise the matching is optimal, and only the penalty keeps the estimate finite.
+    exact = jg.Pairs(pairs.x, pairs.x @ matrix)
+    path = jg.fit_path(start, exact, l1=[1.0, 0.1, 0.0, 0.1], throw=False)
+    assert path.status.tolist() == [0, 0, jg.Status.UNBOUNDED, 0]
+    np.testing.assert_allclose(path.cost.matrix[3], path.cost.matrix[1], atol=1e-3)
+
+
+def test_every_form_of_the_features_gives_the_same_sums(monkeypatch):
+    rng = np.random.default_rng(0)
+    pairs, cost = noisy_pairs(rng, (2, 7), MATRIX), jg.MahalanobisCost(np.eye(2))
+    cells = jnp.asarray(rng.random((2, 7, 7)) > 0.2)
+    weights = jnp.asarray(rng.random(cells.shape) * cells)
+
+    def measure(by_cell):
+        found = design.cost_features(cost, pairs, cells, by_cell).without_margins(weights)
+        return found.gram(weights**2), found.sums(weights**2), found.dot(jnp.arange(3.0))
+
+    expected = jax.jit(lambda: measure(False))()
+    for module in (design, features):
+        monkeypatch.setattr(module, "BLOCK_ENTRIES", 130)
+    for form in jax.jit(lambda: (measure(False), measure(True)))():
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), form, expected)
+
+
+class Attraction(eqx.Module):
+    log_strength: jax.Array
+
+    def __call__(self, x, y):
+        return -jnp.exp(self.log_strength) * x @ y
+
+
+def test_a_model_of_ones_own_takes_either_loss():
+    pairs = noisy_pairs(np.random.default_rng(2), (500, 4), np.eye(1))
+    swap, entropic = (
+        jg.fit(Attraction(jnp.zeros(())), pairs, epsilon=1.0, loss=loss)
+        for loss in (None, "entropic")
+    )
+    x, y = np.asarray(pairs.x, float), np.asarray(pairs.y, float)
+    best = minimize(lambda value: swap_objective(value[:, None], x, y), [1], tol=1e-9)
+    assert np.exp(swap.cost.log_strength) == pytest.approx(best.x[0], rel=2e-3)
+    assert 1.4 < np.exp(entropic.cost.log_strength) / best.x[0] < 1.7
+    assert (swap.loss_name, entropic.loss_name) == ("swap", "entropic")
