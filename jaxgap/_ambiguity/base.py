@@ -1,0 +1,263 @@
+"""What every ambiguity set shares: its methods, input checks and batch axes."""
+
+import abc
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32, PyTree
+
+from jaxgap._inputs import as_floats, batch_shape
+from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+
+# How many roundings a distribution may be outside a set and still count as on its boundary.
+ROUNDINGS = 32
+
+
+class Plan(NamedTuple):
+    """Row `i` sends the share `weight[i]` to `columns[i, 0]`, and the rest to `columns[i, 1]`."""
+
+    columns: Int32[Array, "*batch n 2"]
+    weight: Float[Array, "*batch n"]
+
+
+class WorstCase(eqx.Module):
+    """The worst distribution in an ambiguity set. A failed problem holds NaN.
+
+    Attributes:
+        value: The greatest expected loss.
+        distribution: A distribution that attains it, shaped like the loss.
+        multiplier: The slope of the value in the radius. For CVaR it is the value at risk.
+        status: A `Status` for each problem.
+        plan: For a Wasserstein set, how the mass moves: row `i` sends the share `plan.weight[i]`
+            of its mass to `plan.columns[i, 0]` and the rest to `plan.columns[i, 1]`. Otherwise None.
+
+    Examples:
+        >>> worst = jg.TotalVariationAmbiguitySet([1, 1], 0.25).worst_case([0, 2])
+        >>> float(worst.value), worst.distribution.tolist(), float(worst.multiplier)
+        (1.5, [0.25, 0.75], 2.0)
+    """
+
+    value: Float[Array, "*batch"]
+    distribution: Float[Array, "*batch ..."]
+    multiplier: Float[Array, "*batch"]
+    status: Int32[Array, "*batch"]
+    plan: Plan | None
+
+
+class Losses(NamedTuple):
+    """One problem's finite losses and their range, less a `centre` that would only cost digits."""
+
+    values: Float[Array, "..."]
+    lowest: Float[Array, ""]
+    highest: Float[Array, ""]
+    centre: Float[Array, ""]
+
+
+class Solution(NamedTuple):
+    """One problem's answer. The value is that of the centred losses."""
+
+    value: Float[Array, ""]
+    distribution: Float[Array, "..."]
+    multiplier: Float[Array, ""]
+    plan: Plan | None = None
+    checks: tuple[Check, ...] = ()
+
+
+class Distance(NamedTuple):
+    """A divergence, and the most that it may be in the set once rounding is allowed for."""
+
+    value: Float[Array, ""]
+    limit: Float[Array, ""]
+    checks: tuple[Check, ...] = ()
+
+
+class AmbiguitySet(eqx.Module):
+    """A set of distributions around a nominal one: the base class of every ambiguity set.
+
+    A set is a pytree, so it passes through `jit`, `vmap` and `grad`. Leading axes of its arrays and
+    of a method's argument broadcast as a batch.
+
+    Examples:
+        >>> ball = jg.KLAmbiguitySet([1, 1, 1, 1], radius=[0.0, 0.1, 100.0])
+        >>> print(ball.worst_case_expectation([0, 1, 2, 5]).round(3))
+        [2.    2.868 5.   ]
+    """
+
+    nominal: eqx.AbstractVar[Float[Array, "*batch n"] | None]
+
+    # The trailing axes of each field that may have batch axes, and those of a loss.
+    _axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}
+    _loss_axes: ClassVar[str] = "support"
+
+    def worst_case(self, loss: Any, *, throw: bool = True) -> WorstCase:
+        """The distribution in the set with the greatest expected loss, and that loss.
+
+        The value, the distribution and the multiplier are all differentiable, in the loss and in
+        the arrays of the set. They have the precision of `loss`.
+
+        Args:
+            loss: A finite loss for each point, of shape `(..., n)`.
+            throw: If False, a failed problem gets NaN and its own `status` instead of raising.
+        """
+        worst, checks = _worst_cases(self, self._as_argument("loss", loss))
+        return raise_on_failure(worst, checks) if throw else worst
+
+    def worst_case_expectation(self, loss: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
+        """The value of `worst_case`. Its gradient in the loss is the worst distribution."""
+        return self.worst_case(loss, throw=throw).value
+
+    def divergence(self, q: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
+        """How far the weights or counts `q` are from the nominal; `inf` if out of all reach."""
+        return self._distance(q, throw).value
+
+    def contains(self, q: Any, *, throw: bool = True) -> Bool[Array, "*batch"]:
+        """Whether the weights or counts `q` are in the set, to within rounding."""
+        distance = self._distance(q, throw)
+        return distance.value <= distance.limit
+
+    def __check_init__(self) -> None:
+        self._check_shapes()
+
+    @abc.abstractmethod
+    def _maximise(self, p: Float[Array, " n"], losses: Losses) -> Solution:
+        """Solve one valid problem, whose nominal `p` sums to one."""
+
+    @abc.abstractmethod
+    def _measure(self, p: Float[Array, " n"], q: Float[Array, "..."]) -> Distance:
+        """The divergence between two valid distributions."""
+
+    def _checked(self) -> tuple[Self, list[Check]]:
+        """One problem's set with any bad value made harmless, and the checks that report it."""
+        radius = self.radius  # pyright: ignore[reportAttributeAccessIssue]
+        message = "`radius` is {radius:g}, but must be zero or more."
+        check = Check(~(radius >= 0), Status.INVALID_INPUT, message, {"radius": radius})
+        radius = jnp.where(check.failed, 0, jnp.minimum(radius, jnp.finfo(radius.dtype).max))
+        return self._replace(radius=radius), [check]
+
+    def _counted(self, loss: Array) -> Bool[Array, "..."] | bool:
+        """The entries of one problem's loss that are not padding."""
+        return True
+
+    def _size(self, loss: Array) -> int:
+        """The length of one problem's nominal."""
+        return len(loss)
+
+    def _distance(self, q: Any, throw: bool, **options: Any) -> Distance:
+        distance, checks = _distances(self, self._as_argument("q", q), options)
+        return raise_on_failure(distance, checks) if throw else distance
+
+    def _as_argument(self, name: str, values: Any) -> Array:
+        values = as_floats(name, values)
+        self._check_shapes(**{name: (values, self._loss_axes)})
+        return values
+
+    def _check_shapes(self, **others: tuple[Array, str]) -> None:
+        arrays = self._arrays() | others
+        batch_shape(**arrays)
+        for name, (array, axes) in arrays.items():
+            if 0 in array.shape[array.ndim - len(axes.split()) :]:
+                raise ValueError(f"`{name}` has shape {array.shape}: it needs at least one point.")
+
+    def _arrays(self) -> dict[str, tuple[Array, str]]:
+        fields = {name: (getattr(self, name), axes) for name, axes in self._axes.items()}
+        return {name: field for name, field in fields.items() if field[0] is not None}
+
+    def _replace(self, **fields: Any) -> Self:
+        return eqx.tree_at(lambda s: [getattr(s, name) for name in fields], self, [*fields.values()])
+
+
+def as_nominal(nominal: Any) -> Float[Array, "*batch n"] | None:
+    return None if nominal is None else as_floats("nominal", nominal)
+
+
+def held(tree: PyTree) -> PyTree:
+    """`stop_gradient`, for trees that also hold functions."""
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(lax.stop_gradient(arrays), rest)
+
+
+@eqx.filter_jit
+def _worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
+    return _each_problem(_worst_case, ball, loss)
+
+
+@eqx.filter_jit
+def _distances(ball: AmbiguitySet, q: Array, options: dict) -> tuple[Distance, list[Check]]:
+    return _each_problem(partial(_distance, **options), ball, q)
+
+
+def _worst_case(
+    ball: AmbiguitySet, p: Array, loss: Array, checks: list[Check]
+) -> tuple[WorstCase, list[Check]]:
+    losses, finite = _centred(loss, ball._counted(loss))
+    *answer, plan, failures = ball._maximise(p, losses)
+    checks = [*checks, finite, *failures]
+    status = status_of(checks)
+    value, distribution, multiplier = (nan_unless_ok(part, status) for part in answer)
+    return WorstCase(value + losses.centre, distribution, multiplier, status, plan), checks
+
+
+def _distance(
+    ball: AmbiguitySet, p: Array, q: Array, checks: list[Check], **options: Any
+) -> tuple[Distance, list[Check]]:
+    q, valid = _normalised("q", q)
+    value, limit, failures = ball._measure(p, q, **options)
+    checks = [*checks, valid, *failures]
+    limit = jnp.minimum(limit, jnp.finfo(limit.dtype).max)
+    return Distance(nan_unless_ok(value, status_of(checks)), limit), checks
+
+
+def _normalised(name: str, weights: Array) -> tuple[Array, Check]:
+    total = jnp.where(weights >= 0, weights, jnp.nan).sum()
+    valid = (total > 0) & (total < jnp.inf)
+    message = f"`{name}` must hold finite, non-negative weights or counts that are not all zero."
+    shares = jnp.where(valid, weights, 1) / jnp.where(valid, total, weights.size)
+    return shares, Check(~valid, Status.INVALID_INPUT, message)
+
+
+def _centred(loss: Array, counted: Array | bool) -> tuple[Losses, Check]:
+    """Move the losses towards zero, but not past it, which would round the small ones away."""
+    seen = lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss, jnp.inf))
+    lowest = jnp.where(counted, seen, jnp.inf).min()
+    highest = jnp.where(counted, seen, -jnp.inf).max()
+    valid = highest - lowest < jnp.inf
+    lowest, highest = (jnp.where(valid & (lowest <= highest), end, 0) for end in (lowest, highest))
+    centre = jnp.clip(0, lowest, highest)
+    values = jnp.where(valid & counted, loss - centre, 0)
+    message = "`loss` must be finite, but holds NaN or infinity, or its range overflows."
+    losses = Losses(values, lowest - centre, highest - centre, centre)
+    return losses, Check(~valid, Status.INVALID_INPUT, message)
+
+
+def _each_problem(function: Callable, ball: AmbiguitySet, argument: Array) -> Any:
+    """`function(set, p, argument, checks)` over the batch. Shared arrays are never copied."""
+    fields = ball._arrays()
+
+    def one_problem(argument: Array, *arrays: Array) -> Any:
+        arrays = tuple(array.astype(argument.dtype) for array in arrays)
+        one, checks = ball._replace(**dict(zip(fields, arrays, strict=True)))._checked()
+        if one.nominal is None:
+            size = one._size(argument)
+            return function(one, jnp.full(size, 1 / size, argument.dtype), argument, checks)
+        p, valid = _normalised("nominal", one.nominal)
+        return function(one, p, argument, [valid, *checks])
+
+    arrays, axes = zip((argument, ball._loss_axes), *fields.values(), strict=True)
+    return _broadcast(one_problem, [len(names.split()) for names in axes], *arrays)
+
+
+def _broadcast(function: Callable, core_ndims: list[int], *arrays: Array) -> Any:
+    """`jnp.vectorize`, for a function that returns a pytree."""
+    depths = [array.ndim - ndim for array, ndim in zip(arrays, core_ndims, strict=True)]
+    if max(depths) == 0:
+        return function(*arrays)
+    sizes = [len(a) if depth == max(depths) else None for a, depth in zip(arrays, depths, strict=True)]
+    size = next((size for size in sizes if size not in (None, 1)), 1)
+    arrays = tuple(a if own in (None, size) else a[0] for a, own in zip(arrays, sizes, strict=True))
+    in_axes = tuple(0 if own == size else None for own in sizes)
+    return jax.vmap(partial(_broadcast, function, core_ndims), in_axes)(*arrays)

@@ -1,0 +1,64 @@
+"""The chi-square ball."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.search import Bracket, End, search
+from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt
+from jaxgap._inputs import as_floats
+
+
+class ChiSquareAmbiguitySet(SmoothSet):
+    r"""The distributions with $\sum_i (q_i - p_i)^2 / p_i \le \text{radius}$.
+
+    While no point loses all its mass, the worst case is the mean loss plus
+    $\sqrt{\text{radius}}$ standard deviations.
+
+    Attributes:
+        nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
+        radius: The largest divergence.
+
+    Examples:
+        >>> float(jg.ChiSquareAmbiguitySet([1, 1], radius=0.25).worst_case_expectation([0, 2]))
+        1.5
+    """
+
+    nominal: Float[Array, "*batch n"] | None
+    radius: Float[Array, "*batch"]
+
+    def __init__(self, nominal: Any, radius: Any) -> None:
+        self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
+
+    def _phi(self, ratio: Array) -> Array:
+        return (ratio - 1) ** 2
+
+    def _ratio(self, score: Array, p: Array, found: None) -> Array:
+        ceiling = jnp.sqrt(jnp.finfo(p.dtype).max) / 2
+        return jnp.where(score > -2, 1 + jnp.minimum(score, ceiling) / 2, 0)
+
+    def _search(self, problem: Problem) -> tuple[Tilt, None]:
+        """Find the loss at which the ratio reaches zero.
+
+        On the points above a trial threshold the problem has a closed form. Its own threshold never
+        passes the true one, so following it drops points until none is left to drop.
+        """
+        p, loss, radius, top, known = problem
+
+        def probe(threshold: Array, _: Bracket | None) -> tuple[End, Array]:
+            kept = jnp.where(loss > threshold, p, 0)
+            mass, dropped = kept.sum(), (p - kept).sum()
+            mean, remainder, deviation = problem.moments(kept, mass)
+            slope = jnp.sqrt(radius * mass - dropped) / deviation
+            tilt = Tilt(2 * slope / mass, mean, 2 * (dropped - slope * remainder) / mass)
+            guess = mean + (remainder - 1 / slope)
+            return End(threshold, (tilt, guess)), (guess >= threshold) & (slope < jnp.inf)
+
+        def propose(bracket: Bracket) -> tuple[Array, Array]:
+            threshold, (_, guess) = bracket.low
+            return guess, known | (guess == threshold)
+
+        low, _ = probe(jnp.full_like(top, -jnp.inf), None)
+        return search(probe, propose, Bracket(low, End(top, low.found))).low.found[0], None

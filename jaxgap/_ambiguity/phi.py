@@ -1,0 +1,169 @@
+"""The ball of any phi-divergence, from phi alone.
+
+Three searches nest: each ratio for its score, the offset that makes the mass one, and the steepness
+that spends the radius. Where phi has a straight piece the last two meet a jump, and mix its sides.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.search import Bracket, End, search
+from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
+from jaxgap._inputs import as_floats
+from jaxgap._status import Check, Status
+from jaxgap._transport.costs import as_callable
+
+
+class _Trial(NamedTuple):
+    """Ratios, by how much they break a constraint, and the next point to try."""
+
+    ratio: Float[Array, " n"]
+    offset: Float[Array, ""]
+    excess: Float[Array, ""]
+    guess: Float[Array, ""]
+    close: Bool[Array, ""]
+
+
+class PhiAmbiguitySet(SmoothSet):
+    r"""The distributions on the nominal's support with $\sum_i p_i \phi(q_i / p_i) \le \text{radius}$.
+
+    It needs no conjugate, and pays for that in time: prefer a named set where there is one.
+
+    Attributes:
+        nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
+        radius: The largest divergence.
+        phi: A convex JAX function of one positive number, with $\phi(1) = 0$. It may have kinks and
+            be `inf` away from 1. Second derivatives of the worst case need it strictly convex.
+
+    Examples:
+        >>> hellinger = jg.PhiAmbiguitySet([1, 1, 1, 1], 0.1, phi=lambda t: (jnp.sqrt(t) - 1) ** 2)
+        >>> round(float(hellinger.worst_case_expectation([0, 1, 2, 5])), 2)
+        3.26
+    """
+
+    nominal: Float[Array, "*batch n"] | None
+    radius: Float[Array, "*batch"]
+    phi: Callable[[Array], Array]
+
+    def __init__(self, nominal: Any, radius: Any, phi: Callable[[Array], Array]) -> None:
+        if not callable(phi):
+            raise TypeError(f"`phi` must be a function of one number, not {phi!r}.")
+        self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
+        self.phi = as_callable("phi", phi)
+
+    def _checked(self) -> tuple[Self, list[Check]]:
+        ball, checks = super()._checked()
+        grid = 2.0 ** jnp.arange(-6, 7, dtype=self.radius.dtype)
+        values = jax.vmap(self._levelled)(grid)
+        at_one = self.phi(grid[6])
+        # On a doubling grid, a point lies a third of the way between its neighbours.
+        chords = (2 * values[:-2] + values[2:]) / 3
+        bent = jnp.isnan(values).any() | jnp.any(values[1:-1] > chords + 1e-4 * (1 + abs(chords)))
+        not_zero = "`phi(1)` is {at_one:g}, but must be 0."
+        return ball, [
+            *checks,
+            Check(~(jnp.abs(at_one) <= 1e-6), Status.INVALID_INPUT, not_zero, {"at_one": at_one}),
+            Check(bent, Status.INVALID_INPUT, "`phi` must be convex, and not NaN, above zero."),
+        ]
+
+    def _levelled(self, ratio: Float[Array, ""]) -> Float[Array, ""]:
+        """phi less its tangent at 1, which changes no divergence."""
+        value, slope = jax.value_and_grad(self.phi)(jnp.ones_like(ratio))
+        return (self.phi(ratio) - value - slope * (ratio - 1)).astype(ratio.dtype)
+
+    def _phi(self, ratio: Array) -> Array:
+        at_zero = self._levelled(jnp.asarray(4 * jnp.finfo(ratio.dtype).tiny, ratio.dtype))
+        at_zero = jnp.minimum(at_zero, jnp.finfo(ratio.dtype).max)
+        return jnp.where(ratio > 0, jax.vmap(self._levelled)(jnp.where(ratio > 0, ratio, 1)), at_zero)
+
+    def _ratio(self, score: Array, p: Array, found: Array) -> Array:
+        free = self._give(p, found) > 0
+
+        def mismatch(ratio: Array) -> Array:
+            slope = jax.vmap(jax.grad(self._levelled))(jnp.where(free, ratio, 1))
+            return jnp.where(free, slope - score, ratio - found)
+
+        return lax.custom_root(
+            mismatch, found, lambda _, root: root, lambda linear, y: y / linear(jnp.ones_like(y))
+        )
+
+    def _give(self, p: Array, ratio: Array) -> Array:
+        """The slope of each ratio in its score: zero at a bound."""
+        inside = (ratio > 0) & (ratio < _ceiling(p) / 2)
+        curvature = jax.vmap(jax.grad(jax.grad(self._levelled)))(jnp.where(inside, ratio, 1))
+        return jnp.where(inside & (curvature > 0), 1 / curvature, 0)
+
+    def _invert(self, score: Float[Array, ""], ceiling: Float[Array, ""]) -> Float[Array, ""]:
+        """The ratio at which phi has this slope, by bisection."""
+
+        def probe(ratio: Array, _: Bracket) -> tuple[End, Array]:
+            value, slope = jax.value_and_grad(self._levelled)(ratio)
+            usable = jnp.isfinite(value) & ~jnp.isnan(slope)
+            return End(ratio), jnp.where(usable, slope <= score, ratio < 1)
+
+        # Below this floor a ratio counts as zero, and phi's second derivative may overflow.
+        floor = jnp.sqrt(jnp.asarray(jnp.finfo(score.dtype).tiny, score.dtype))
+        no_guess = jnp.full_like(score, jnp.nan), jnp.asarray(False)
+        ratio = search(probe, lambda _: no_guess, Bracket(End(floor), End(ceiling))).low.point
+        return jnp.where(ratio > floor, ratio, 0)
+
+    def _normalise(self, p: Array, score: Array, guess: Array) -> _Trial:
+        """The ratios for `score + offset`, with the offset that makes their mass one."""
+
+        def probe(offset: Array, _: Bracket) -> tuple[End, Array]:
+            ratio = jax.vmap(self._invert)(score + offset, _ceiling(p))
+            mass = jnp.sum(p * ratio)
+            guess = offset - jnp.log(mass) * mass / jnp.sum(p * self._give(p, ratio))
+            close = jnp.abs(mass - 1) <= 4 * jnp.finfo(p.dtype).eps
+            return End(offset, _Trial(ratio, offset, mass - 1, guess, close)), mass < 1
+
+        def end(offset: Array, ratio: Array) -> End:
+            return End(offset, _Trial(ratio, offset, jnp.sum(p * ratio) - 1, guess, jnp.bool(False)))
+
+        far = jnp.full_like(guess, jnp.finfo(p.dtype).max)
+        return _solve(probe, end(-far, jnp.zeros_like(p)), end(far, _ceiling(p)))[1]
+
+    def _search(self, problem: Problem) -> tuple[Tilt, Array]:
+        p, loss, radius, top, known = problem
+        mean, _, deviation = problem.moments(p)
+        info = jnp.finfo(p.dtype)
+
+        def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:
+            score = steepness * (loss - top)
+            ratio, offset, *_rest = self._normalise(p, score, steepness * (top - mean))
+            divergence, give = jnp.sum(p * self._phi(ratio)), p * self._give(p, ratio)
+            score = jnp.where(give > 0, score, 0)
+            slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)
+            guess = newton_in_logs(steepness, divergence, slope, radius)
+            close = jnp.abs(divergence - radius) <= 4 * info.eps * (radius + jnp.sqrt(radius))
+            trial = _Trial(ratio, offset, divergence - radius, guess, close)
+            return End(steepness, trial), divergence < radius
+
+        def end(steepness: Array, ratio: Array) -> End:
+            excess = jnp.sum(p * self._phi(ratio)) - radius
+            return End(steepness, _Trial(ratio, zero, excess, jnp.sqrt(radius) / deviation, known))
+
+        zero, at_top = jnp.zeros_like(top), (loss == top).astype(p.dtype)
+        ends = end(zero, jnp.ones_like(p)), end(zero + info.max, at_top / jnp.sum(p * at_top))
+        steepness, trial = _solve(probe, *ends)
+        return Tilt(steepness, top, trial.offset), trial.ratio
+
+
+def _ceiling(p: Array) -> Array:
+    """A ratio that no distribution comes near."""
+    return 4 / jnp.maximum(p, jnp.finfo(p.dtype).tiny ** 0.25 * (p == 0))
+
+
+def _solve(probe: Callable, low: End, high: End) -> End:
+    """The root, whose ratios mix those of the two ends if no trial came close."""
+    bracket = search(probe, lambda ends: ends.latest.found[-2:], Bracket(low, high))
+    under, over, (point, trial) = bracket.low.found, bracket.high.found, bracket.latest
+    share = under.excess / (under.excess - over.excess)
+    mixed = under.ratio + jnp.where(share > 0, share, 0) * (over.ratio - under.ratio)
+    return End(point, trial._replace(ratio=jnp.where(trial.close, trial.ratio, mixed)))

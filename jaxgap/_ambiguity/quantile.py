@@ -1,0 +1,71 @@
+"""Split a distribution at a quantile of the loss, without sorting."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxgap._ambiguity.base import Losses
+from jaxgap._ambiguity.search import Bracket, End, float_below, search
+from jaxgap._slopes import slope_only
+
+
+class Split(NamedTuple):
+    """The quantile, and the share of each point's mass that lies in the upper part."""
+
+    threshold: Float[Array, ""]
+    upper: Float[Array, " n"]
+
+
+class _Tail(NamedTuple):
+    """The mass above an end, and how hard that end pulls the next guess."""
+
+    mass: Float[Array, ""]
+    pull: Float[Array, ""]
+
+
+def split(p: Float[Array, " n"], losses: Losses, above: Array, below: Array) -> Split:
+    """Cut so that the highest losses have mass `above` and the rest `below`, differentiably."""
+    # The smaller part is the one that floats can weigh accurately, so count from its side.
+    flipped = below < above
+    sign = jnp.where(flipped, -1, 1).astype(p.dtype)
+    loss, mass = sign * losses.values, jnp.where(flipped, below, above)
+    ends = sign * losses.lowest, sign * losses.highest
+    low, high, _ = _bracket(*lax.stop_gradient((p, loss, mass, *ends)))
+
+    beyond, tied = loss > high.point, loss == high.point
+    mass_beyond = high.found.mass + slope_only(jnp.where(beyond, p, 0).sum())
+    mass_tied = low.found.mass - high.found.mass + slope_only(jnp.where(tied, p, 0).sum())
+    threshold = high.point + slope_only(jnp.where(tied, p * (loss - high.point), 0).sum()) / mass_tied
+    share = jnp.where(tied, (mass - mass_beyond) / mass_tied, beyond.astype(p.dtype))
+    return Split(sign * threshold, jnp.where(flipped, 1 - share, share))
+
+
+def _bracket(p: Array, loss: Array, mass: Array, *ends: Array) -> Bracket:
+    """Its high end is the least loss that has at most `mass` above it."""
+
+    def logit(above: Array) -> Array:
+        # Tails are nearly straight on this scale, so interpolation lands close.
+        margin = 0.5 / len(p)
+        return jnp.log((above + margin) / (jnp.maximum(1 - above, 0) + margin))
+
+    def tail(above: Array) -> _Tail:
+        return _Tail(above, jnp.abs(logit(above) - logit(mass)))
+
+    def probe(point: Array, bracket: Bracket) -> tuple[End, Array]:
+        beyond = loss > point
+        above = jnp.where(beyond, p, 0).sum()
+        below_root = above > mass
+        # Nothing changes until the next loss on the root's side, so the end moves up to it.
+        nearest = jnp.where(beyond == below_root, jnp.where(beyond, -loss, loss), -jnp.inf).max()
+        point = jnp.where(below_root, float_below(-nearest), nearest)
+        return End(point, tail(above)), below_root
+
+    def propose(bracket: Bracket) -> tuple[Array, Array]:
+        low, high, _ = bracket
+        share = low.found.pull / (low.found.pull + high.found.pull)
+        return low.point + share * (high.point - low.point), jnp.asarray(False)
+
+    low = End(float_below(jnp.minimum(*ends)), tail(jnp.ones_like(mass)))
+    return search(probe, propose, Bracket(low, End(jnp.maximum(*ends), tail(jnp.zeros_like(mass)))))

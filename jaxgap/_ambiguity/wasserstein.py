@@ -1,0 +1,192 @@
+"""Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal
+from jaxgap._ambiguity.budget import Rows, take
+from jaxgap._ambiguity.transport_set import TransportSet
+from jaxgap._inputs import as_floats
+from jaxgap._transport.costs import CostModel, as_callable
+from jaxgap._transport.pairs import as_points
+from jaxgap._transport.pricing import cost_row, paired_costs
+
+# `divergence` between points stores their cost matrix, which `worst_case` never does.
+_MOST_CELLS = 2**28
+
+
+class WassersteinAmbiguitySet(TransportSet):
+    r"""The distributions that the nominal reaches at a transport cost of at most `radius`.
+
+    The worst case is the maximum of $\sum_{ij} P_{ij} \ell_j$ over plans $P \ge 0$ with row sums $p$
+    and $\sum_{ij} P_{ij} C_{ij} \le \text{radius}$. The radius is in the unit of the cost: for a
+    squared distance it bounds the square of the type-2 Wasserstein distance.
+
+    Attributes:
+        nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
+        cost: $C$, of shape `(..., n, m)`, for losses of shape `(..., m)`. `+inf` forbids a move.
+        radius: The budget. The set is empty if even the cheapest moves cost more.
+
+    Examples:
+        >>> ball = jg.WassersteinAmbiguitySet([1, 1], [[0, 1, 2], [1, 0, 1]], radius=0.25)
+        >>> worst = ball.worst_case([0, 1, 3])
+        >>> float(worst.value), worst.distribution.tolist()
+        (1.0, [0.5, 0.25, 0.25])
+    """
+
+    nominal: Float[Array, "*batch n"] | None
+    cost: Float[Array, "*batch n m"]
+    radius: Float[Array, "*batch"]
+
+    def __init__(self, nominal: Any, cost: Any, radius: Any) -> None:
+        if callable(cost):
+            raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
+        self.nominal, self.cost = as_nominal(nominal), as_floats("cost", cost)
+        self.radius = as_floats("radius", radius)
+
+    @staticmethod
+    def from_points(
+        nominal: Any, points: Any, cost: CostModel, radius: Any, targets: Any = None
+    ) -> "PointSet":
+        """The same set with `C[i, j] = cost(points[i], targets[j])`, which is never stored.
+
+        The worst case has gradients in the cost model and the points as well.
+
+        Args:
+            nominal: Weights or counts, of shape `(..., n)`. None is uniform.
+            points: Where the nominal lies, of shape `(..., n, d)`, or `(n,)` on a line.
+            cost: Any cost model, or a function of two points.
+            radius: The budget.
+            targets: Where mass may go, of shape `(..., m, e)`. The default is `points`.
+
+        Examples:
+            >>> distance = lambda x, y: jnp.abs(x - y).sum()
+            >>> ball = jg.WassersteinAmbiguitySet.from_points(None, [0, 1], distance, 0.25)
+            >>> float(ball.worst_case_expectation([0, 1]))
+            0.75
+        """
+        return PointSet(
+            as_nominal(nominal),
+            as_points("points", points),
+            as_callable("cost", cost),
+            as_floats("radius", radius),
+            None if targets is None else as_points("targets", targets),
+        )
+
+    @staticmethod
+    def from_candidates(nominal: Any, cost: Any, radius: Any) -> "CandidateSet":
+        """The set in which each of `n` samples may move only to `k` candidates of its own.
+
+        Losses and distributions have shape `(..., n, k)`. Make the sample itself a candidate at
+        cost 0. A candidate at cost `+inf` is padding, and its loss may be anything.
+
+        Args:
+            nominal: Weights or counts, of shape `(..., n)`. None is uniform.
+            cost: What each candidate costs, of shape `(..., n, k)`.
+            radius: The budget.
+
+        Examples:
+            >>> ball = jg.WassersteinAmbiguitySet.from_candidates(None, [[0, 1], [0, 1]], 0.25)
+            >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
+            [[0.5, 0.0], [0.25, 0.25]]
+        """
+        return CandidateSet(as_nominal(nominal), as_floats("cost", cost), as_floats("radius", radius))
+
+    def _size(self, loss: Array) -> int:
+        return len(self.cost)
+
+    def _rows(self, loss: Array) -> Rows:
+        return Rows(lambda indices: (self.cost[indices], loss[None]), len(loss))
+
+    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
+        return take(self.cost, column)
+
+    def _matrices(self, debiased: bool) -> list[Array]:
+        if debiased and len(set(self.cost.shape)) > 1:
+            raise ValueError(
+                f"`cost` has shape {self.cost.shape}, but the Sinkhorn divergence also needs the "
+                "costs within each side: use a square matrix, or `from_points`."
+            )
+        return [self.cost] * (3 if debiased else 1)
+
+
+class PointSet(TransportSet):
+    """What `WassersteinAmbiguitySet.from_points` makes."""
+
+    nominal: Float[Array, "*batch n"] | None
+    points: Float[Array, "*batch n d"]
+    cost: CostModel
+    radius: Float[Array, "*batch"]
+    targets: Float[Array, "*batch m e"] | None
+
+    @property
+    def _axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        source = "support" if self.targets is None else "source"
+        return {"nominal": source, "points": f"{source} d", "targets": "support e", "radius": ""}
+
+    @property
+    def _targets(self) -> Array:
+        return self.points if self.targets is None else self.targets
+
+    def _costs(self, x: Array, y: Array) -> Array:
+        # One matrix product would be faster, but would not put a point at exactly 0 from itself.
+        return jax.vmap(lambda point: cost_row(self.cost, point, y))(x).astype(x.dtype)
+
+    def _size(self, loss: Array) -> int:
+        return len(self.points)
+
+    def _rows(self, loss: Array) -> Rows:
+        def load(indices: Any) -> tuple[Array, Array]:
+            return self._costs(self.points[indices], self._targets), loss[None]
+
+        return Rows(load, self._targets.size)
+
+    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
+        return paired_costs(self.cost, self.points, self._targets[column]).astype(self.points.dtype)
+
+    def _matrices(self, debiased: bool) -> list[Array]:
+        x, y = self.points, self._targets
+        sides = [(x, y), (x, x), (y, y)] if debiased else [(x, y)]
+        if max(len(a) * len(b) for a, b in sides) > _MOST_CELLS:
+            raise ValueError(
+                f"A divergence between {len(x):,} and {len(y):,} points needs their cost matrix, "
+                f"and stops at {_MOST_CELLS:,} entries. `worst_case` has no such limit."
+            )
+        return [jax.lax.map(lambda a, b=b: self._costs(a[None], b)[0], a) for a, b in sides]
+
+
+class CandidateSet(TransportSet):
+    """What `WassersteinAmbiguitySet.from_candidates` makes."""
+
+    nominal: Float[Array, "*batch n"] | None
+    cost: Float[Array, "*batch n k"]
+    radius: Float[Array, "*batch"]
+
+    _axes: ClassVar = {"nominal": "sample", "cost": "sample candidate", "radius": ""}
+    _loss_axes: ClassVar = "sample candidate"
+
+    def _counted(self, loss: Array) -> Bool[Array, "n k"]:
+        return self.cost != jnp.inf
+
+    def _rows(self, loss: Array) -> Rows:
+        return Rows(lambda indices: (self.cost[indices], loss[indices]), loss.shape[1])
+
+    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
+        return take(self.cost, column)
+
+    def _matrices(self, debiased: bool) -> list[Array]:
+        if debiased:
+            raise ValueError("Candidates have no costs between them, and so no Sinkhorn divergence.")
+        return [self.cost]
+
+    def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
+        """`q` is its own plan, as long as every sample keeps its mass."""
+        (cost,) = self._matrices(epsilon is not None)
+        rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
+        kept = jnp.all(jnp.abs(q.sum(axis=1) - p) <= rounding * p)
+        paid = q * jnp.where((q == 0) & (cost == jnp.inf), 0, cost)
+        limit = self.radius + rounding * jnp.sum(jnp.abs(paid), where=jnp.isfinite(paid))
+        return Distance(jnp.where(kept, paid.sum(), jnp.inf), limit)
