@@ -43,7 +43,7 @@ class WorstCase(eqx.Module):
     """
 
     value: Float[Array, "*batch"]
-    distribution: Float[Array, "*batch ..."]
+    distribution: Float[Array, "..."]
     multiplier: Float[Array, "*batch"]
     status: Int32[Array, "*batch"]
     plan: Plan | None
