@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.optimize import linprog, minimize, minimize_scalar
+from scipy.optimize import linprog, minimize_scalar
 from scipy.special import logsumexp
 
 import jaxgap as jg
@@ -187,22 +187,26 @@ def test_any_phi(dtype):
         ball = jg.PhiAmbiguitySet(p, radius, jax.tree_util.Partial(chosen_phi, jnp.int32(kind)))
         return ball, ball.worst_case(loss.astype(dtype))
 
-    def primal(phi, p, loss, radius):
-        limits = [
-            {"type": "eq", "fun": lambda q: q.sum() - 1},
-            {"type": "ineq", "fun": lambda q: 1 - p @ phi(q / p) / radius},
-        ]
-        options = {"bounds": [(1e-14, 1)] * len(p), "constraints": limits, "tol": 1e-12}
-        return -minimize(lambda q: -q @ loss, p, jac=lambda _: -loss, **options).fun
+    def dual(discount):
+        """Power divergences have the dual: a level, less a power mean of its lead over the losses."""
+
+        def solve(p, loss, radius):
+            def bound(log_lead):
+                level = loss.max() + np.exp(log_lead)
+                return level - discount(p, level - loss, radius)
+
+            return minimize_scalar(bound, bounds=(-25, 12), options={"xatol": 1e-11}).fun
+
+        return solve
 
     oracles = [
         kl_dual,
         chi_square_dual,
         total_variation_program,
         lambda p, loss, _: cvar_program(p, loss, 0.25),
-        lambda *problem: primal(lambda t: -np.log(t), *problem),
-        lambda *problem: primal(lambda t: (t - 1) ** 2 / t, *problem),
-        lambda *problem: primal(lambda t: (np.sqrt(t) - 1) ** 2, *problem),
+        dual(lambda p, lead, radius: np.exp(p @ np.log(lead) - radius)),
+        dual(lambda p, lead, radius: (p @ np.sqrt(lead)) ** 2 / (1 + radius)),
+        dual(lambda p, lead, radius: (1 - radius / 2) ** 2 / (p @ (1 / lead))),
     ]
     for kind, oracle in enumerate(oracles):
         ball, worst = solve(kind)
