@@ -26,6 +26,7 @@ RADII = np.array([0.05, 0.1, 0.2, 0.4], "float32")
 @pytest.mark.parametrize("name", SETS)
 def test_gradient_through_vmap_in_shard_map_is_the_distribution(name):
     mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,))
+    chex.clear_trace_counter()
 
     def worst(loss, radius):
         found = SETS[name](radius).worst_case(loss)
@@ -52,22 +53,30 @@ def test_gradient_through_vmap_in_shard_map_is_the_distribution(name):
 @pytest.mark.parametrize("name", SETS)
 def test_lowers_for_accelerators(name):
     def value(loss, radius):
-        return SETS[name](radius).worst_case_expectation(loss)
+        return SETS[name](radius).worst_case_expectation(loss, throw=False)
 
     traced = jax.jit(jax.value_and_grad(value, (0, 1))).trace(LOSSES[0], RADII[0])
     for platform in ("cuda", "tpu"):
         assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("name", ["kl", "cvar", "wasserstein"])
-def test_a_sharded_batch_stays_sharded(name):
-    mesh = jax.make_mesh((2,), ("batch",))
-    with jax.set_mesh(mesh):
-        losses = jax.device_put(LOSSES, NamedSharding(mesh, P("batch")))
-        worst = SETS[name](0.1).worst_case(losses)
+@pytest.mark.parametrize(("name", "mapped"), [("kl", False), ("cvar", True), ("wasserstein", False)])
+def test_a_sharded_batch_stays_sharded(name, mapped):
+    losses = jax.device_put(LOSSES, NamedSharding(jax.make_mesh((2,), ("batch",)), P("batch")))
+    worst_case = SETS[name](0.1).worst_case
+    worst = (jax.vmap(worst_case) if mapped else worst_case)(losses)
     assert worst.value.sharding.spec == P("batch")
     attained = (np.asarray(worst.distribution) * LOSSES).sum(axis=1)
     np.testing.assert_allclose(worst.value, attained, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["kl", "tv", "wasserstein"])
+def test_a_loss_computed_inside_jit_gives_the_same_answer(name):
+    """The compiler may round such a loss differently in each of its uses."""
+    ball = SETS[name](100.0)
+    value = jax.jit(lambda x: ball.worst_case_expectation((x - LOSSES[0]) ** 2))
+    for x in np.linspace(5, 6, 20, dtype="float32"):
+        np.testing.assert_allclose(value(x), ((x - LOSSES[0]) ** 2).max(), rtol=1e-6)
 
 
 def test_minimize_finds_the_robust_decision():

@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
+from jaxgap._broadcast import broadcast
 from jaxgap._inputs import as_floats, batch_shape
+from jaxgap._loops import while_loop
+from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 
 # How many roundings a distribution may be outside a set and still count as on its boundary.
@@ -181,6 +183,15 @@ def held(tree: PyTree) -> PyTree:
     return eqx.combine(lax.stop_gradient(arrays), rest)
 
 
+def stored(values: Array) -> Array:
+    """`values`, which hold no NaN, computed only once so that they equal themselves.
+
+    XLA may recompute an array in each of its uses, rounded differently. A loop that never runs
+    prevents that on every version, which `optimization_barrier` does not on jax 0.10.
+    """
+    return while_loop(lambda x: jnp.isnan(x[(0,) * x.ndim]), jnp.zeros_like, values)
+
+
 @eqx.filter_jit
 def _worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
     return _each_problem(_worst_case, ball, loss)
@@ -222,13 +233,13 @@ def _normalised(name: str, weights: Array) -> tuple[Array, Check]:
 
 def _centred(loss: Array, counted: Array | bool) -> tuple[Losses, Check]:
     """Move the losses towards zero, but not past it, which would round the small ones away."""
-    seen = lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss, jnp.inf))
+    seen = stored(lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss, jnp.inf)))
     lowest = jnp.where(counted, seen, jnp.inf).min()
     highest = jnp.where(counted, seen, -jnp.inf).max()
     valid = highest - lowest < jnp.inf
     lowest, highest = (jnp.where(valid & (lowest <= highest), end, 0) for end in (lowest, highest))
     centre = jnp.clip(0, lowest, highest)
-    values = jnp.where(valid & counted, loss - centre, 0)
+    values = jnp.where(valid & counted, seen - centre + slope_only(loss), 0)
     message = "`loss` must be finite, but holds NaN or infinity, or its range overflows."
     losses = Losses(values, lowest - centre, highest - centre, centre)
     return losses, Check(~valid, Status.INVALID_INPUT, message)
@@ -248,16 +259,4 @@ def _each_problem(function: Callable, ball: AmbiguitySet, argument: Array) -> An
         return function(one, p, argument, [valid, *checks])
 
     arrays, axes = zip((argument, ball._loss_axes), *fields.values(), strict=True)
-    return _broadcast(one_problem, [len(names.split()) for names in axes], *arrays)
-
-
-def _broadcast(function: Callable, core_ndims: list[int], *arrays: Array) -> Any:
-    """`jnp.vectorize`, for a function that returns a pytree."""
-    depths = [array.ndim - ndim for array, ndim in zip(arrays, core_ndims, strict=True)]
-    if max(depths) == 0:
-        return function(*arrays)
-    sizes = [len(a) if depth == max(depths) else None for a, depth in zip(arrays, depths, strict=True)]
-    size = next((size for size in sizes if size not in (None, 1)), 1)
-    arrays = tuple(a if own in (None, size) else a[0] for a, own in zip(arrays, sizes, strict=True))
-    in_axes = tuple(0 if own == size else None for own in sizes)
-    return jax.vmap(partial(_broadcast, function, core_ndims), in_axes)(*arrays)
+    return broadcast(one_problem, [len(names.split()) for names in axes], *arrays)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxgap._ambiguity.base import stored
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._loops import while_loop
 from jaxgap._trees import select
@@ -97,7 +98,8 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
 
 def _extremes(cost: Array, loss: Array) -> tuple[Array, Moves, Moves]:
     """Each row's least cost, its cheapest move to the highest loss, and its best cheapest move."""
-    least = jnp.where(jnp.isnan(cost), -jnp.inf, cost).min(axis=1, keepdims=True)
+    cost = stored(jnp.where(jnp.isnan(cost), -jnp.inf, cost))
+    least = cost.min(axis=1, keepdims=True)
     extra = cost - least
     highest = jnp.where(cost < jnp.inf, loss, -jnp.inf).max(axis=1, keepdims=True)
     dear = _pick(jnp.where(loss == highest, -extra, -jnp.inf), loss, extra)

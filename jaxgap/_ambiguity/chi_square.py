@@ -49,7 +49,7 @@ class ChiSquareAmbiguitySet(SmoothSet):
 
         def probe(threshold: Array, _: Bracket | None) -> tuple[End, Array]:
             kept = jnp.where(loss > threshold, p, 0)
-            mass, dropped = kept.sum(), (p - kept).sum()
+            mass, dropped = kept.sum(), jnp.where(loss > threshold, 0, p).sum()
             mean, remainder, deviation = problem.moments(kept, mass)
             slope = jnp.sqrt(radius * mass - dropped) / deviation
             tilt = Tilt(2 * slope / mass, mean, 2 * (dropped - slope * remainder) / mass)
