@@ -17,7 +17,9 @@ def broadcast(function: Callable, core_ndims: list[int], *arrays: Array) -> Any:
     if mesh is None:
         return mapped(*arrays)
     # Batched loops and gathers cannot infer an explicit sharding, so leave it to the compiler.
-    specs = [tuple(s.spec)[: a.ndim - k] for s, a, k in zip(shardings, arrays, core_ndims, strict=True)]
+    specs = [
+        tuple(s.spec)[: a.ndim - k] for s, a, k in zip(shardings, arrays, core_ndims, strict=True)
+    ]
     deepest = [spec for spec in specs if len(spec) == max(map(len, specs))]
     batch = PartitionSpec(*next((spec for spec in deepest if any(spec)), ()))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -28,7 +30,9 @@ def _map_leading(function: Callable, core_ndims: list[int], *arrays: Array) -> A
     depths = [array.ndim - ndim for array, ndim in zip(arrays, core_ndims, strict=True)]
     if max(depths) == 0:
         return function(*arrays)
-    sizes = [len(a) if depth == max(depths) else None for a, depth in zip(arrays, depths, strict=True)]
+    sizes = [
+        len(a) if depth == max(depths) else None for a, depth in zip(arrays, depths, strict=True)
+    ]
     size = next((size for size in sizes if size not in (None, 1)), 1)
     arrays = tuple(a if own in (None, size) else a[0] for a, own in zip(arrays, sizes, strict=True))
     in_axes = tuple(0 if own == size else None for own in sizes)

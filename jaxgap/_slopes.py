@@ -8,7 +8,8 @@ from jaxtyping import Array
 @jax.custom_jvp
 def slope_only(values: Array) -> Array:
     """Exactly zero, with the derivatives of `values`, which are computed only for those."""
-    return jnp.zeros_like(values)
+    # The compiler drops the select, without which `vmap` batches this and its rule differently.
+    return jnp.where(False, values, 0)
 
 
 @slope_only.defjvp

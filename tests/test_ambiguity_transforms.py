@@ -17,7 +17,9 @@ SETS = {
     "tv": lambda r: jg.TotalVariationAmbiguitySet(None, r),
     "cvar": lambda r: jg.CVaRAmbiguitySet(None, r),
     "phi": lambda r: jg.PhiAmbiguitySet(None, r, lambda t: (t - 1) ** 2),
-    "wasserstein": lambda r: jg.WassersteinAmbiguitySet(None, abs(POINTS[:, None] - POINTS), r / 99),
+    "wasserstein": lambda r: jg.WassersteinAmbiguitySet(
+        None, abs(POINTS[:, None] - POINTS), r / 99
+    ),
 }
 LOSSES = np.random.default_rng(0).normal(size=(4, 400)).astype("float32")
 RADII = np.array([0.05, 0.1, 0.2, 0.4], "float32")
@@ -35,7 +37,9 @@ def test_gradient_through_vmap_in_shard_map_is_the_distribution(name):
     @jax.jit
     @chex.assert_max_traces(1)
     def gradient(losses):
-        sharded = jax.shard_map(jax.vmap(worst), mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
+        sharded = jax.shard_map(
+            jax.vmap(worst), mesh=mesh, in_specs=P("batch"), out_specs=P("batch")
+        )
 
         def total(losses):
             values, q = sharded(losses, RADII)
@@ -60,11 +64,17 @@ def test_lowers_for_accelerators(name):
         assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize(("name", "mapped"), [("kl", False), ("cvar", True), ("wasserstein", False)])
+@pytest.mark.parametrize(
+    ("name", "mapped"), [("kl", False), ("cvar", True), ("wasserstein", False)]
+)
 def test_a_sharded_batch_stays_sharded(name, mapped):
-    losses = jax.device_put(LOSSES, NamedSharding(jax.make_mesh((2,), ("batch",)), P("batch")))
-    worst_case = SETS[name](0.1).worst_case
-    worst = (jax.vmap(worst_case) if mapped else worst_case)(losses)
+    mesh = jax.make_mesh((2,), ("batch",))
+    losses, ball = jax.device_put(LOSSES, NamedSharding(mesh, P("batch"))), SETS[name](0.1)
+    if mapped:
+        with jax.set_mesh(mesh):
+            worst = jax.vmap(ball.worst_case)(losses)
+    else:
+        worst = ball.worst_case(losses)
     assert worst.value.sharding.spec == P("batch")
     attained = (np.asarray(worst.distribution) * LOSSES).sum(axis=1)
     np.testing.assert_allclose(worst.value, attained, rtol=1e-5)

@@ -53,7 +53,11 @@ def random_problems(count, n, dtype):
     weights[:, 0] += 1
     normal = rng.normal(size=(count, n))
     loss = np.choose(kind % 3, [normal, np.round(normal), np.exp(2 * normal)])
-    return weights.astype(dtype), loss.astype(dtype), (10 ** rng.uniform(-5, 1, count)).astype(dtype)
+    return (
+        weights.astype(dtype),
+        loss.astype(dtype),
+        (10 ** rng.uniform(-5, 1, count)).astype(dtype),
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ def program(p, cost, loss, radius):
     """`loss` has a row for each source, or one for all."""
     (n, m), allowed = cost.shape, np.isfinite(cost).ravel()
     gains, rows = np.broadcast_to(loss, (n, m)).ravel(), np.kron(np.eye(n), np.ones(m))
-    found = linprog(-gains[allowed], [cost.ravel()[allowed]], [radius], rows[:, allowed], p / p.sum())
+    found = linprog(
+        -gains[allowed], [cost.ravel()[allowed]], [radius], rows[:, allowed], p / p.sum()
+    )
     return -found.fun
 
 
@@ -119,7 +121,9 @@ def test_large_problems_meet_their_dual_bound(from_points):
     np.testing.assert_allclose(worst.value, bounds, atol=3e-6)
     np.testing.assert_allclose(worst.distribution @ loss, bounds, atol=3e-6)
     paid, weight = cost[np.arange(701)[:, None], worst.plan.columns], worst.plan.weight
-    assert ((weight * paid[..., 0] + (1 - weight) * paid[..., 1]) @ p / p.sum() < radii + 1e-6).all()
+    assert (
+        (weight * paid[..., 0] + (1 - weight) * paid[..., 1]) @ p / p.sum() < radii + 1e-6
+    ).all()
 
 
 def test_points_never_hold_their_matrix():
@@ -179,4 +183,6 @@ def test_sinkhorn_divergence_agrees_with_ott(x64):
     np.testing.assert_allclose(value, theirs, rtol=1e-7)
     np.testing.assert_allclose(ours(p)[0], 0, atol=1e-12)
     step = 1e-6 * (p - q)
-    np.testing.assert_allclose(ours(q + step)[0] - ours(q - step)[0], 2 * gradient @ step, rtol=1e-5)
+    np.testing.assert_allclose(
+        ours(q + step)[0] - ours(q - step)[0], 2 * gradient @ step, rtol=1e-5
+    )

@@ -170,7 +170,9 @@ class AmbiguitySet(eqx.Module):
         return {name: field for name, field in fields.items() if field[0] is not None}
 
     def _replace(self, **fields: Any) -> Self:
-        return eqx.tree_at(lambda s: [getattr(s, name) for name in fields], self, [*fields.values()])
+        return eqx.tree_at(
+            lambda s: [getattr(s, name) for name in fields], self, [*fields.values()]
+        )
 
 
 def as_nominal(nominal: Any) -> Float[Array, "*batch n"] | None:

@@ -144,6 +144,8 @@ def _update(compute: Callable, old: Any, stale: Bool[Array, " n"] | None, width:
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         start, rows = state
         indices = lax.dynamic_slice_in_dim(order, start, size)
-        return start + size, jax.tree.map(lambda x, new: x.at[indices].set(new), rows, compute(indices))
+        return start + size, jax.tree.map(
+            lambda x, new: x.at[indices].set(new), rows, compute(indices)
+        )
 
     return while_loop(lambda state: state[0] < count, step, (jnp.int32(0), old))[1]

@@ -80,7 +80,9 @@ class PhiAmbiguitySet(SmoothSet):
     def _phi(self, ratio: Array) -> Array:
         at_zero = self._levelled(jnp.asarray(4 * jnp.finfo(ratio.dtype).tiny, ratio.dtype))
         at_zero = jnp.minimum(at_zero, jnp.finfo(ratio.dtype).max)
-        return jnp.where(ratio > 0, jax.vmap(self._levelled)(jnp.where(ratio > 0, ratio, 1)), at_zero)
+        return jnp.where(
+            ratio > 0, jax.vmap(self._levelled)(jnp.where(ratio > 0, ratio, 1)), at_zero
+        )
 
     def _ratio(self, score: Array, p: Array, found: Array) -> Array:
         free = self._give(p, found) > 0
@@ -124,7 +126,9 @@ class PhiAmbiguitySet(SmoothSet):
             return End(offset, _Trial(ratio, offset, mass - 1, guess, close)), mass < 1
 
         def end(offset: Array, ratio: Array) -> End:
-            return End(offset, _Trial(ratio, offset, jnp.sum(p * ratio) - 1, guess, jnp.bool(False)))
+            return End(
+                offset, _Trial(ratio, offset, jnp.sum(p * ratio) - 1, guess, jnp.bool(False))
+            )
 
         far = jnp.full_like(guess, jnp.finfo(p.dtype).max)
         return _solve(probe, end(-far, jnp.zeros_like(p)), end(far, _ceiling(p)))[1]

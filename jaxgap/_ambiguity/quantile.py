@@ -37,7 +37,9 @@ def split(p: Float[Array, " n"], losses: Losses, above: Array, below: Array) -> 
     beyond, tied = loss > high.point, loss == high.point
     mass_beyond = high.found.mass + slope_only(jnp.where(beyond, p, 0).sum())
     mass_tied = low.found.mass - high.found.mass + slope_only(jnp.where(tied, p, 0).sum())
-    threshold = high.point + slope_only(jnp.where(tied, p * (loss - high.point), 0).sum()) / mass_tied
+    threshold = (
+        high.point + slope_only(jnp.where(tied, p * (loss - high.point), 0).sum()) / mass_tied
+    )
     share = jnp.where(tied, (mass - mass_beyond) / mass_tied, beyond.astype(p.dtype))
     return Split(sign * threshold, jnp.where(flipped, 1 - share, share))
 

@@ -53,7 +53,12 @@ def search(
         trusted = (low <= wanted) & (wanted <= high) & ((steps < _TRUSTED_STEPS) | (steps & 1 == 1))
         middle = (low >> 1) + (high >> 1)
         rank = jnp.clip(jnp.where(trusted, wanted, middle), low + 1, high - 1)
-        return bracket, _unrank(rank, dtype), ~settled & (low + 1 < high) & (steps < most_steps), steps
+        return (
+            bracket,
+            _unrank(rank, dtype),
+            ~settled & (low + 1 < high) & (steps < most_steps),
+            steps,
+        )
 
     def step(state: tuple[Bracket, Array, Array, Array]) -> tuple[Bracket, Array, Array, Array]:
         bracket, point, _, steps = state

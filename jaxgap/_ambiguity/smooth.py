@@ -36,7 +36,9 @@ class Problem(NamedTuple):
     top: Float[Array, ""]
     known: Bool[Array, ""]
 
-    def moments(self, p: Float[Array, " n"], total: Array | float = 1) -> tuple[Array, Array, Array]:
+    def moments(
+        self, p: Float[Array, " n"], total: Array | float = 1
+    ) -> tuple[Array, Array, Array]:
         """The mean loss as a float and a remainder, and the standard deviation, at any scale."""
         mean = jnp.sum(p * self.loss) / total
         floor = jnp.maximum(jnp.finfo(p.dtype).eps * jnp.abs(mean), jnp.finfo(p.dtype).tiny)
@@ -84,7 +86,9 @@ class SmoothSet(AmbiguitySet):
                 + huge * jnp.where(infinite, huge * self.radius, 0)
             )
 
-        value, saddle = envelope(lagrangian, lambda: self._saddle(p, losses.values), "differentiable")
+        value, saddle = envelope(
+            lagrangian, lambda: self._saddle(p, losses.values), "differentiable"
+        )
         return Solution(value, p * saddle.ratio, saddle.multiplier)
 
     def _saddle(self, p: Array, loss: Array) -> _Saddle:
@@ -112,7 +116,9 @@ class SmoothSet(AmbiguitySet):
 
         def excess(change: tuple[Array, Array]) -> tuple[Array, Array]:
             w = ratio(*change)
-            return select(known, change, (jnp.sum(p * self._phi(w)) - self.radius, jnp.sum(p * w) - 1))
+            return select(
+                known, change, (jnp.sum(p * self._phi(w)) - self.radius, jnp.sum(p * w) - 1)
+            )
 
         zero = jnp.zeros_like(tilt.offset)
         stretch, shift = lax.custom_root(excess, (zero, zero), lambda _, root: root, _solve_pair)
@@ -136,4 +142,6 @@ def _solve_pair(linear: Callable, target: tuple[Array, Array]) -> tuple[Array, A
     one, zero = jax.tree.map(lambda fill: jnp.full_like(target[0], fill), (1, 0))
     (a, c), (b, d) = linear((one, zero)), linear((zero, one))
     determinant = a * d - b * c
-    return (d * target[0] - b * target[1]) / determinant, (a * target[1] - c * target[0]) / determinant
+    return (d * target[0] - b * target[1]) / determinant, (
+        a * target[1] - c * target[0]
+    ) / determinant

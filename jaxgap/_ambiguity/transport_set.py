@@ -35,7 +35,9 @@ class TransportSet(AmbiguitySet):
 
     _axes: ClassVar = {"nominal": "source", "cost": "source support", "radius": ""}
 
-    def divergence(self, q: Any, epsilon: Any = 0.0, *, throw: bool = True) -> Float[Array, "*batch"]:
+    def divergence(
+        self, q: Any, epsilon: Any = 0.0, *, throw: bool = True
+    ) -> Float[Array, "*batch"]:
         r"""The least cost of moving the nominal to the weights or counts `q`; `inf` if forbidden.
 
         Args:
@@ -121,5 +123,7 @@ def _checks(bought: Purchase, p: Array, radius: Array) -> tuple[Check, ...]:
     return (
         Check(jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, _INVALID),
         Check(least == jnp.inf, Status.INFEASIBLE, _STRANDED),
-        Check(radius < least - rounding, Status.INFEASIBLE, _EMPTY, {"radius": radius, "least": least}),
+        Check(
+            radius < least - rounding, Status.INFEASIBLE, _EMPTY, {"radius": radius, "least": least}
+        ),
     )

@@ -93,7 +93,9 @@ class WassersteinAmbiguitySet(TransportSet):
             >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
             [[0.5, 0.0], [0.25, 0.25]]
         """
-        return CandidateSet(as_nominal(nominal), as_floats("cost", cost), as_floats("radius", radius))
+        return CandidateSet(
+            as_nominal(nominal), as_floats("cost", cost), as_floats("radius", radius)
+        )
 
     def _size(self, loss: Array) -> int:
         return len(self.cost)
@@ -179,7 +181,9 @@ class CandidateSet(TransportSet):
 
     def _matrices(self, debiased: bool) -> list[Array]:
         if debiased:
-            raise ValueError("Candidates have no costs between them, and so no Sinkhorn divergence.")
+            raise ValueError(
+                "Candidates have no costs between them, and so no Sinkhorn divergence."
+            )
         return [self.cost]
 
     def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
