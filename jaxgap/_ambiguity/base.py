@@ -106,7 +106,7 @@ class AmbiguitySet(eqx.Module):
             loss: A finite loss for each point, of shape `(..., n)`.
             throw: If False, a failed problem gets NaN and its own `status` instead of raising.
         """
-        worst, checks = _worst_cases(self, self._as_argument("loss", loss))
+        worst, checks = worst_cases(self, self._as_argument("loss", loss))
         return raise_on_failure(worst, checks) if throw else worst
 
     def worst_case_expectation(self, loss: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
@@ -195,7 +195,7 @@ def stored(values: Array) -> Array:
 
 
 @eqx.filter_jit
-def _worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
+def worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
     return _each_problem(_worst_case, ball, loss)
 
 
