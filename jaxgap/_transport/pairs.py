@@ -11,7 +11,7 @@ from jaxgap._inputs import as_floats, as_mask, batch_shape
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
 from jaxgap._trees import is_traced
 
 
@@ -119,7 +119,9 @@ class Pairs(Observation):
         return tidy_cloud(cost, x, mass), tidy_cloud(cost, y, mass)
 
     def costs(self, cost: CostModel) -> Float[Array, "n n"]:
-        return cost_matrix(cost, *self.clouds(cost))
+        if self.allowed is None:
+            return cost_matrix(cost, *self.clouds(cost))
+        return guarded_cost_matrix(cost, *self.clouds(cost), self.open_cells())
 
     def checks(self) -> list[Check]:
         real = self.margins()[0] > 0

@@ -6,11 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgap._transport.costs import (
     BilinearCost,
     CostModel,
+    LinearCost,
     Quadratic,
     check_same_space,
     pair_cost,
@@ -43,6 +44,25 @@ def cost_matrix(
     return _map_rows(lambda point: cost_row(cost, point, y), x, len(y))
 
 
+def guarded_cost_matrix(
+    cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"], cells: Bool[Array, "n m"]
+) -> Float[Array, "n m"]:
+    """`cost_matrix` on these cells, with a finite gradient whatever the features are on others.
+
+    A log distance, say, is infinite on a forbidden diagonal.
+    """
+    if not isinstance(cost, LinearCost):
+        return cost_matrix(cost, x, y)
+    safe_row, safe_column = jnp.divmod(jnp.argmax(cells), len(y))
+
+    def row(index: Array) -> Array:
+        wanted = cells[index][:, None]
+        xs = jnp.where(wanted, x[index][None], x[safe_row][None])
+        return paired_costs(cost, xs, jnp.where(wanted, y, y[safe_column][None]))
+
+    return _map_rows(row, jnp.arange(len(x)), len(y))
+
+
 def mean_costs(
     cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"], shares: Float[Array, " m"]
 ) -> Float[Array, " n"]:
@@ -53,7 +73,7 @@ def mean_costs(
     return _map_rows(lambda point: jnp.sum(cost_row(cost, point, y) * shares), x, len(y))
 
 
-def _map_rows(row: Callable[[Array], Array], x: Float[Array, "n d"], width: int) -> Array:
+def _map_rows(row: Callable[[Array], Array], x: Array, width: int) -> Array:
     rows = max(1, _BLOCK_PAIRS // max(1, width))
     if len(x) <= rows:
         return jax.vmap(row)(x)

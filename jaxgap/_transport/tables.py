@@ -15,7 +15,7 @@ from jaxgap._transport.costs import CostModel, LinearCost, product
 from jaxgap._transport.long_table import as_codes, pivot
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import as_points
-from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
 
 Kind = Literal["counts", "amounts"]
 
@@ -105,7 +105,9 @@ class Coupling(Table):
         return tidy_cloud(cost, self.x, a), tidy_cloud(cost, self.y, b)
 
     def costs(self, cost: CostModel) -> Float[Array, "n m"]:
-        return cost_matrix(cost, *self.clouds(cost))
+        if self.allowed is None:
+            return cost_matrix(cost, *self.clouds(cost))
+        return guarded_cost_matrix(cost, *self.clouds(cost), self.open_cells())
 
     def checks(self) -> list[Check]:
         checks = [self._check_plan()]
