@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._assignment.cpu import solve_on_cpu
-from jaxgap._assignment.problem import Problems
+from jaxgap._assignment.problem import Problems, Solutions
 from jaxgap._batching import over_batch
 from jaxgap._inputs import batch_shape
 from jaxgap._status import Status
@@ -61,9 +61,7 @@ def _match_batch(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> Mat
         pairs = _match_wide(cost, row_mask, column_mask, init)
     else:
         pairs = _match_wide(cost.mT, column_mask, row_mask, _row_duals(cost, init)).transposed()
-    ok = pairs.status[:, None] == Status.OK
-    columns = jnp.where(ok, pairs.columns, -1)
-    return Matching(columns, pairs.row_duals, pairs.column_duals, pairs.status)
+    return pairs.matching()
 
 
 class _Pairing(NamedTuple):
@@ -76,6 +74,10 @@ class _Pairing(NamedTuple):
     def transposed(self) -> "_Pairing":
         return _Pairing(self.rows, self.columns, self.column_duals, self.row_duals, self.status)
 
+    def matching(self) -> Matching:
+        columns = jnp.where(self.status[..., None] == Status.OK, self.columns, -1)
+        return Matching(columns, self.row_duals, self.column_duals, self.status)
+
 
 def _row_duals(cost: Array, column_duals: Array | None) -> Array | None:
     if column_duals is None:
@@ -87,14 +89,14 @@ def _take(x: Array, index: Array) -> Array:
     return jnp.take_along_axis(x, index, -1, mode="clip")
 
 
-def _real_first(mask: Array, size: int) -> Array:
+def real_first(mask: Array, size: int) -> Array:
     """The first `size` places that `mask` marks, then the mask's length as filler."""
-    return jax.vmap(partial(_inverse, size=size, fill=mask.shape[-1]))(
-        jnp.where(mask, jnp.cumsum(mask, -1, "int32") - 1, -1)
-    )
+    return _inverse(jnp.where(mask, jnp.cumsum(mask, -1, "int32") - 1, -1), size, mask.shape[-1])
 
 
 def _inverse(index: Array, size: int, fill: int = -1) -> Array:
+    if index.ndim > 1:
+        return jax.vmap(partial(_inverse, size=size, fill=fill))(index)
     places = jnp.arange(len(index), dtype="int32")
     inverse = jnp.full(size, fill, "int32")
     return inverse.at[index].set(places, mode="drop", wrap_negative_indices=False)
@@ -106,7 +108,7 @@ def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pai
         return _solve(cost, None, None, init)
     _, n, m = cost.shape
     tall = (row_mask.sum(-1) > column_mask.sum(-1))[:, None]
-    kept = _real_first(column_mask, n)
+    kept = real_first(column_mask, n)
 
     def widen(x: Array, fill: Any) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, m - n)], constant_values=fill)
@@ -138,8 +140,12 @@ def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pai
 
 def _solve(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
     _, n, m = cost.shape
-    queue = None if row_mask is None else _real_first(row_mask, m)
-    rows, column_duals, matched, status = solve_on_cpu(Problems(cost, queue, column_mask, init))
-    columns = jax.vmap(partial(_inverse, size=n))(rows)
+    queue = None if row_mask is None else real_first(row_mask, m)
+    return pairing_of(solve_on_cpu(Problems(cost, queue, column_mask, init)), n)
+
+
+def pairing_of(solutions: Solutions, rows: int) -> _Pairing:
+    owner, column_duals, matched, status = solutions
+    columns = _inverse(owner, rows)
     row_duals = jnp.where(columns < 0, 0, _take(matched - column_duals, columns))
-    return _Pairing(columns, rows, row_duals, column_duals, status)
+    return _Pairing(columns, owner, row_duals, column_duals, status)

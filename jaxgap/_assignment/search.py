@@ -29,6 +29,7 @@ class Lanes(NamedTuple):
     min_non_negative: Callable  # of keys or integers, passing over the negative ones
     key: Callable  # a float as something that keeps its sign, and its order when non-negative
     unkey: Callable
+    relabel: Callable = jnp.where  # (mask, integer, vector), all at least -1
 
 
 class Frontier(NamedTuple):
@@ -63,7 +64,7 @@ def relax(lanes: Lanes, frontier: Frontier, costs: Array, duals: Array, label: A
     distance, via, least, column = frontier
     shift = least - (lanes.get(costs, column) - lanes.get(duals, column))
     offer = jnp.maximum(lanes.key((costs - duals) + shift), lanes.key(least))
-    via = jnp.where(offer < distance, label, via)
+    via = lanes.relabel(offer < distance, label, via)
     return Frontier(jnp.minimum(offer, distance), via, least, column)
 
 

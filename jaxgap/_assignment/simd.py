@@ -90,10 +90,21 @@ def total(x: Array) -> Array:
     return lax.fori_loop(0, len(x), lambda i, total: total + get(x, i), jnp.zeros_like(x[0]))
 
 
+def _folded_with_lanes(keys: Array) -> tuple[Array, Any]:
+    """The lane rides in a key's low bits, so one pass finds a near-least key and where it is."""
+    low = keys.dtype.type((1 << (len(keys) - 1).bit_length()) - 1)
+    return _fold((keys & ~low) | lax.iota(keys.dtype, len(keys))), low
+
+
+def most_negative(x: Array) -> Array:
+    """The lane of a negative entry that is nearly the least, if there is one."""
+    keys, low = _folded_with_lanes(~_bits(x, "uint"))
+    return (_least(keys) & low).astype(INT)
+
+
 def two_least(offers: Array) -> tuple[Array, Array, Array]:
-    """One pass: the lane rides in the low bits, and the runner-up comes from the other slices."""
-    low = INT((1 << (len(offers) - 1).bit_length()) - 1)
-    keys = _fold((_bits(offers.astype("float32")) & ~low) | lax.iota(INT, len(offers)))
+    """A near-least lane, its value, and the runner-up among the other lanes of the fold."""
+    keys, low = _folded_with_lanes(_bits(offers.astype("float32")))
     best = _least(keys)
     # Subtracting wraps the best key round to the largest unsigned number.
     second = _bits(_least(_bits(keys - (best + 1), "uint"))) + (best + 1)
@@ -101,6 +112,12 @@ def two_least(offers: Array) -> tuple[Array, Array, Array]:
     return best & low, least, runner_up
 
 
+def _relabel(changed: Array, label: Array, labels: Array) -> Array:
+    """A `where` in disguise: jax 0.10 makes the plain one a masked store, which is slow on AMD."""
+    ones = changed.astype(INT)
+    return jnp.maximum(labels | -ones, label | (ones - 1))
+
+
 def lanes(width: int, dtype: Any) -> Lanes:
     unkey = partial(lax.bitcast_convert_type, new_dtype=dtype)
-    return Lanes(lax.iota(INT, width), get, put, _min, _min_non_negative, _bits, unkey)
+    return Lanes(lax.iota(INT, width), get, put, _min, _min_non_negative, _bits, unkey, _relabel)

@@ -1,0 +1,69 @@
+"""Matching without a matrix: rows are computed when the search needs them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._assignment import simd
+from jaxgap._assignment.match import Matching, pairing_of, real_first
+from jaxgap._assignment.problem import Problem
+from jaxgap._assignment.search import INT
+from jaxgap._assignment.solve import solve
+from jaxgap._loops import fold_range
+
+
+def match_rows(
+    load_row: Callable[[Array], Float[Array, " size"]],
+    mask: Bool[Array, " size"] | None = None,
+    init: Float[Array, " size"] | None = None,
+) -> Matching:
+    """`match` for one square problem whose row `i` is `load_row(i)`, in memory linear in its size.
+
+    `mask` marks the real rows and columns alike. It has no derivative.
+    """
+    example = jax.eval_shape(load_row, INT(0))
+    (size,), dtype = example.shape, example.dtype
+    width = max(size, simd.LANES)
+    lanes = simd.lanes(width, dtype)
+
+    def widen(x: Array, fill: float) -> Array:
+        return jnp.pad(x, (0, width - size), constant_values=fill)
+
+    is_real = widen(jnp.ones(size, bool) if mask is None else mask, False)
+    count = size if mask is None else mask.sum(dtype=INT)
+    queue = real_first(is_real, width)
+
+    def padded_row(row: Array) -> Array:
+        def compute(*_: Array) -> Array:
+            costs = widen(load_row(jnp.minimum(row, size - 1)), np.inf)
+            return costs if mask is None else jnp.where(is_real, costs, np.inf)
+
+        # A loop of one turn makes XLA compute the row once. Copies of the computation could round
+        # differently, and the search compares their results for equality.
+        return fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
+
+    def load_matched(owner: Array) -> Array:
+        def load(column: Array, matched: Array) -> Array:
+            return simd.put(matched, column, simd.get(padded_row(simd.get(owner, column)), column))
+
+        return fold_range(size, load, jnp.zeros(width, dtype))
+
+    problem = Problem(
+        lanes=lanes,
+        total=jnp.sum,
+        two_least=simd.two_least,
+        load_row=padded_row,
+        load_matched=load_matched,
+        queued=lambda place: simd.get(queue, place),
+        shape=(size, size),
+        rows=count,
+        columns=count,
+        is_real=is_real,
+        init=None if init is None else widen(init.astype(dtype), 0),
+        dtype=dtype,
+    )
+    found = pairing_of(solve(problem), size)
+    return found._replace(column_duals=found.column_duals[:size]).matching()
