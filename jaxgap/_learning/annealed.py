@@ -62,28 +62,28 @@ class Annealed(Solver):
         updates, state = optax.with_extra_args_support(self.optimizer).update(
             trial.gradient,
             memory.optimizer,
-            trial.params,
+            trial.point,
             value=trial.value,
             grad=trial.gradient,
-            value_fn=trial.loss,
+            value_fn=trial.value_at,
         )
-        ask = eqx.apply_updates(trial.params, optax.tree.scale(memory.scale, updates))
-        ask = jax.tree.map(lambda new, old: new.astype(old.dtype), ask, trial.params)
+        ask = eqx.apply_updates(trial.point, optax.tree.scale(memory.scale, updates))
+        ask = jax.tree.map(lambda new, old: new.astype(old.dtype), ask, trial.point)
         value, steepness = trial.value.astype(memory.scale.dtype), norm(trial.gradient)
         start, total, path, slopes = memory.window
-        first, keep = memory.steps == 0, (value <= memory.best_value) | self.noisy
+        first, keep = memory.steps == 0, (trial.loss <= memory.best_value) | self.noisy
         memory = memory._replace(
             optimizer=state,
             window=_Window(start, total + value, path + norm(updates), slopes + steepness),
             steps=memory.steps + 1,
-            best_value=jnp.where(keep, value, memory.best_value),
+            best_value=jnp.where(keep, trial.loss.astype(value.dtype), memory.best_value),
             best_mean=jnp.where(first, jnp.inf, memory.best_mean),
             first_value=jnp.where(first, value, memory.first_value),
             first_steepness=jnp.where(first, steepness, memory.first_steepness),
         )
-        reviewed, converged = self._review(memory, trial.params)
+        reviewed, converged = self._review(memory, trial.point)
         due = memory.steps % self.window == 0
-        flat = (steepness == 0) & keep & (not self.noisy)
+        flat = trial.flat & keep & (not self.noisy)
         return Advice(select(due, reviewed, memory), ask, keep, (due & converged) | flat)
 
     def _review(self, memory: _Memory, params: PyTree) -> tuple[_Memory, Array]:

@@ -67,22 +67,10 @@ class BFGS(Solver):
         return _Memory(model, no, zero, zero, zero, zero, jnp.int32(0), no)
 
     def advise(self, memory: _Memory, trial: Trial) -> Advice:
-        point, unravel = ravel_pytree(trial.asked)
-        feasible, gradient = ravel_pytree(trial.params)[0], ravel_pytree(trial.gradient)[0]
-        value, slope, first = trial.value.astype(point.dtype), gradient, ~memory.started
-        steepness = jnp.where(first, _length(gradient), memory.steepness)
-        reach = jnp.where(first, _first_reach(feasible, value, steepness), memory.reach)
-        if trial.pullback is not None:
-            # Outside the feasible set the loss is that of the projection, plus a pull towards it.
-            # A pull that faded at the boundary would let the search settle there by mistake.
-            excess = point - feasible
-            outside = jnp.abs(excess) > 16 * jnp.finfo(point.dtype).eps * _length(point)
-            pull = jnp.where(outside, jnp.sign(excess), 0) * steepness / (3 * point.size**0.5)
-            value = value + jnp.sum(pull * excess)
-            slope = ravel_pytree(trial.pullback(unravel(gradient - pull)))[0] + pull
-            # Exactly on a bound, as at a start of zeros, a projection's derivative may be zero.
-            slope = jnp.where(slope == 0, gradient, slope)
-
+        (point, unravel), (slope, _) = ravel_pytree(trial.point), ravel_pytree(trial.gradient)
+        value, first = trial.value.astype(point.dtype), ~memory.started
+        steepness = jnp.where(first, _length(slope), memory.steepness)
+        reach = jnp.where(first, _first_reach(point, value, steepness), memory.reach)
         model, moved = _learn(memory.model, point, value, slope)
         memory = memory._replace(
             model=model._replace(
@@ -92,7 +80,7 @@ class BFGS(Solver):
                 error=jnp.where(first, 0, model.error),
             ),
             started=jnp.array(True),
-            first_value=jnp.where(first, trial.value.astype(point.dtype), memory.first_value),
+            first_value=jnp.where(first, value, memory.first_value),
             reach=reach,
             steepness=steepness,
             mark=jnp.where(first, value, memory.mark),
@@ -100,7 +88,7 @@ class BFGS(Solver):
         memory, restart, exhausted = self._watch_progress(memory)
         rate = reach / jnp.where(steepness > 0, steepness, 1)
         model = _aim(memory.model, first | restart, jnp.where(first, rate, rate / 100))
-        flat = (gradient == 0).all() & (trial.value <= model.value)
+        flat = trial.flat & (trial.loss <= model.value)
         ask = unravel(model.point + product(model.root, model.direction))
         return Advice(memory._replace(model=model), ask, moved | flat, exhausted | flat)
 

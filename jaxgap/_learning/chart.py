@@ -29,6 +29,8 @@ Linear = Quadratic | LinearCost
 
 # A larger group of pairs is sampled to measure its features.
 _MOST_ROWS = 1024
+# A wider diagonal cost is not searched for collinear coordinates.
+_MOST_CORRELATED = 512
 # Whitening points fully would magnify their noisiest directions, and the fit would lean on those.
 # A coordinate that is seldom far from its mean is trusted least.
 _SHRINKAGE = 0.02
@@ -77,6 +79,7 @@ class Survey(eqx.Module):
     chart: Chart
     # How much the cost varies with each parameter: zero for one that the data cannot see.
     spread: Array
+    unidentified: Bool[Array, "..."]
     # How much of a fixed base the features cannot cancel, and the parameters that cancel the rest.
     base_left: Float[Array, ""]
     cancelling: Array
@@ -88,7 +91,7 @@ class Survey(eqx.Module):
 
 
 class _Moments(NamedTuple):
-    """Of a centred cloud. For a diagonal cost, `covariance` holds only the diagonal."""
+    """Of a centred cloud. For a very wide diagonal cost, `covariance` holds only the diagonal."""
 
     mean_size: Array
     covariance: Array
@@ -103,8 +106,13 @@ def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxe
 
     if isinstance(cost, LinearCost):
         return _survey_features(*pooled(_feature_moments), boxed)
-    chart, spread = _survey_points(cost, *pooled(_point_moments), boxed)
-    return Survey(chart, spread, jnp.zeros((), values.dtype), jnp.zeros_like(values))
+    moments = pooled(_point_moments)
+    if isinstance(cost, DiagonalCost):
+        found = _survey_diagonal(*moments)
+    else:
+        measure = _survey_bilinear if isinstance(cost, BilinearCost) else _survey_metric
+        found = measure(*moments, boxed=boxed)
+    return Survey(*found, jnp.zeros((), values.dtype), jnp.zeros_like(values))
 
 
 def _point_moments(cost: Quadratic, observed: Observation) -> tuple[_Moments, ...]:
@@ -114,34 +122,45 @@ def _point_moments(cost: Quadratic, observed: Observation) -> tuple[_Moments, ..
 
     def moments(points: Array, mass: Array) -> _Moments:
         weighed = points * divide(mass, mass.sum())[:, None]
-        diagonal = isinstance(cost, DiagonalCost)
+        diagonal = isinstance(cost, DiagonalCost) and points.shape[1] > _MOST_CORRELATED
         second = jnp.sum(weighed * points, axis=0) if diagonal else product(weighed.T, points)
         return _Moments(jnp.abs(weighed).sum(axis=0), second)
 
     return tuple(map(moments, clouds, observed.margins()))
 
 
-def _survey_points(cost: Quadratic, x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array]:
-    if isinstance(cost, DiagonalCost):
+def _survey_diagonal(x: _Moments, y: _Moments) -> tuple[Chart, Array, Array]:
+    if x.covariance.ndim == 1:
         spread = jnp.sqrt(x.covariance) * jnp.sqrt(y.covariance)
-        return Chart(_inverse(spread)), spread
-    sizes_x, sizes_y = jnp.sqrt(jnp.diag(x.covariance)), jnp.sqrt(jnp.diag(y.covariance))
-    spread = sizes_x[:, None] * sizes_y[None]
-    if isinstance(cost, BilinearCost):
-        sides = (
-            _whitener(side.covariance, _SHRINKAGE * divide(sizes, side.mean_size) ** 2)
-            for side, sizes in ((x, sizes_x), (y, sizes_y))
+        return Chart(_inverse(spread)), spread, spread == 0
+    spread = _sizes(x.covariance) * _sizes(y.covariance)
+    gram = _correlation(x.covariance) * _correlation(y.covariance)
+    return Chart(_inverse(spread)), spread, _dependent(gram)
+
+
+def _survey_bilinear(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array, Array]:
+    spread = jnp.outer(_sizes(x.covariance), _sizes(y.covariance))
+    sides = (
+        _whitener(
+            side.covariance, _SHRINKAGE * divide(_sizes(side.covariance), side.mean_size) ** 2
         )
-        return Chart(_inverse(spread), *(() if boxed else sides)), spread
-    spread = (spread + spread.T) / 2
-    if boxed:
-        return Chart(_inverse(spread.max())), spread
+        for side in (x, y)
+    )
+    unidentified = _dependent(x.covariance)[:, None] | _dependent(y.covariance)[None]
+    return Chart(_inverse(spread), *(() if boxed else sides)), spread, unidentified
+
+
+def _survey_metric(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array, Array]:
+    sizes_x, sizes_y = _sizes(x.covariance), _sizes(y.covariance)
+    spread = (jnp.outer(sizes_x, sizes_y) + jnp.outer(sizes_y, sizes_x)) / 2
     # One change of basis for both sides keeps a metric a metric.
     ratios = divide(sizes_x, sizes_y)
     balance = jnp.exp(divide(log_mass(ratios).sum(), (ratios > 0).sum().astype(ratios.dtype)))
     both = (x.covariance + balance**2 * y.covariance) / 2
-    sizes, side = jnp.sqrt(jnp.diag(both)), _whitener(both)
-    return Chart(balance * _inverse(sizes[:, None] * sizes[None]), side, side), spread
+    dependent, side = _dependent(both), _whitener(both)
+    whitened = Chart(balance * _inverse(jnp.outer(_sizes(both), _sizes(both))), side, side)
+    unidentified = (spread == 0) | dependent[:, None] | dependent[None]
+    return Chart(_inverse(spread.max())) if boxed else whitened, spread, unidentified
 
 
 def _feature_moments(cost: LinearCost, observed: Observation) -> tuple[Array, Array]:
@@ -163,22 +182,41 @@ def _survey_features(gram: Array, raw_squares: Array, boxed: bool) -> Survey:
     eps = jnp.finfo(gram.dtype).eps
     real = jnp.diag(gram) > (8 * eps) ** 2 * raw_squares
     gram = jnp.where(real[:, None] & real[None], gram, 0)
-    spread, side = jnp.sqrt(jnp.diag(gram)[:-1]), _whitener(gram[:-1, :-1])
+    spread, side = _sizes(gram)[:-1], _whitener(gram[:-1, :-1])
     whitened = Chart(_inverse(spread), side)
     base, cancelled = gram[-1, -1], whitened.pull(gram[:-1, -1])
     left = base - jnp.sum(cancelled**2)
     left = jnp.sqrt(jnp.where(left > 256 * eps * base, left, 0))
-    return Survey(Chart(whitened.scale) if boxed else whitened, spread, left, -whitened(cancelled))
+    chart = Chart(whitened.scale) if boxed else whitened
+    return Survey(chart, spread, _dependent(gram[:-1, :-1]), left, -whitened(cancelled))
+
+
+def _sizes(covariance: Array) -> Array:
+    return jnp.sqrt(jnp.diag(covariance))
+
+
+def _correlation(covariance: Array) -> Array:
+    scale = _inverse(_sizes(covariance))
+    return covariance * scale[:, None] * scale[None]
+
+
+def _spectrum(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, with zero for those that are only rounding, and eigenvectors."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return jnp.where(values > 32 * jnp.finfo(values.dtype).eps * values[-1], values, 0), vectors
 
 
 def _whitener(covariance: Array, shrinkage: Array | float = 0.0) -> Array:
     """The inverse square root of the correlation matrix, and zero on its null space."""
-    scale = _inverse(jnp.sqrt(jnp.diag(covariance)))
-    ridge = jnp.diag(jnp.broadcast_to(shrinkage, scale.shape))
-    values, vectors = jnp.linalg.eigh(covariance * scale[:, None] * scale[None] + ridge)
-    real = values > 32 * jnp.finfo(values.dtype).eps * values[-1]
-    roots = jnp.where(real, jax.lax.rsqrt(values), 0)
-    return product(vectors * roots[None], vectors.T)
+    ridge = jnp.diag(jnp.broadcast_to(shrinkage, covariance.shape[:1]))
+    values, vectors = _spectrum(_correlation(covariance) + ridge)
+    return product(vectors * _inverse(jnp.sqrt(values))[None], vectors.T)
+
+
+def _dependent(covariance: Array) -> Bool[Array, " p"]:
+    """The variables that are constant, or that others can stand in for."""
+    values, vectors = _spectrum(_correlation(covariance))
+    return jnp.sum(vectors**2, axis=1, where=(values == 0)[None]) > 1e-4
 
 
 def _inverse(values: Array) -> Array:

@@ -10,8 +10,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._inputs import as_floats
-from jaxgap._loops import while_loop
 from jaxgap._status import Check, Status, raise_on_failure
 from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import DiagonalCost, MahalanobisCost, product
@@ -19,7 +19,6 @@ from jaxgap._trees import as_data, as_parameters
 
 AnyMetric = TypeVar("AnyMetric", DiagonalCost, MahalanobisCost)
 
-_MAX_STEPS = 60
 _NO_CONTRAST = (
     "No parameters within the bounds make the observations cheaper than the references by 1. "
     "Choose references that differ from the observations, or widen the bounds."
@@ -67,24 +66,26 @@ class Region(eqx.Module):
 
     def _find_shift(self, point: Array) -> tuple[Array, Array]:
         """The shift, and how the clipped point moves with it. One step, unless a bound is met."""
-        eps, infinity = jnp.finfo(point.dtype).eps, jnp.array(jnp.inf, point.dtype)
+        eps = jnp.finfo(point.dtype).eps
 
-        def step(state: tuple) -> tuple:
-            shift, _, below, above, count, _ = state
+        def probe(shift: Array, _: Bracket) -> tuple[End, Array]:
             clipped, tangent = jax.jvp(self.clip, (point + shift * self.normal,), (self.normal,))
-            miss, slope = self.miss(clipped), jnp.sum(self.normal * tangent)
-            below, above = jnp.where(miss < 0, shift, below), jnp.where(miss > 0, shift, above)
-            newton = shift - miss / slope
-            # The slope is at most one, so the root is at least `miss` away.
-            outward = shift - jnp.sign(miss) * (jnp.abs(miss) + jnp.abs(shift))
-            safe = jnp.where(jnp.isfinite(above - below), (below + above) / 2, outward)
-            trusted = (slope > eps) & (below < newton) & (newton < above)
-            done = ~(jnp.abs(miss) > 8 * eps * jnp.sum(jnp.abs(self.normal * clipped)))
-            following = jnp.where(done, shift, jnp.where(trusted, newton, safe))
-            return following, tangent, below, above, count + 1, following == shift
+            miss = self.miss(clipped)
+            close = ~(jnp.abs(miss) > 8 * eps * jnp.sum(jnp.abs(self.normal * clipped)))
+            # Newton's step; or, where the bounds hold the point still, a stride that doubles.
+            stride = jnp.sign(miss) * (jnp.abs(miss) + jnp.abs(shift))
+            slope = jnp.sum(self.normal * tangent)
+            guess = shift - jnp.where(slope > 0, miss / slope, stride)
+            return End(shift, (guess, close, tangent)), miss < 0
 
-        start = (-self.miss(point), self.normal, -infinity, infinity, 0, jnp.array(False))
-        return while_loop(lambda state: ~state[5] & (state[4] < _MAX_STEPS), step, start)[:2]
+        # Beyond this, rounding could pass an empty region off as one that meets the plane.
+        limit = (jnp.linalg.norm(point) + jnp.abs(self.level)) / eps ** (
+            0.6 if self.spectral else 2
+        )
+        start = (-self.miss(point), jnp.array(False), self.normal)
+        ends = Bracket(End(-limit, start), End(limit, start))
+        end = search(probe, lambda bracket: bracket.latest.found[:2], ends).latest
+        return end.point, end.found[2]
 
 
 def plane(normal: Array, level: ArrayLike) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
@@ -34,8 +35,8 @@ _OUT_OF_STEPS = (
 class Problem(eqx.Module):
     """What to minimise: `loss(params, data, key, state)` returns the value and the next state.
 
-    `params` holds only float arrays. The loss and the projection may be pytrees, which compile once
-    for all values of their arrays.
+    `params` holds only float arrays, and should start feasible. The loss and the projection may be
+    pytrees, which compile once for all values of their arrays.
     """
 
     loss: Callable[[PyTree, PyTree, PRNGKeyArray | None, Any], tuple[Array, Any]]
@@ -63,6 +64,8 @@ class Descent(NamedTuple):
     memory: Any
     # The order in which this epoch visits the data.
     order: Int[Array, " items"] | None
+    # The slope of the pull towards the feasible set, which the first gradient sets.
+    pull: Float[Array, ""]
 
 
 def descend(
@@ -119,9 +122,21 @@ def count_items(data: PyTree) -> int:
 def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_steps: int) -> Descent:
     history = jnp.full(max_steps, jnp.nan, norm(params).dtype)
     order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
-    no, memory = jnp.array(False), solver.init(params)
+    no = jnp.array(False)
     run = Descent(
-        params, history[0], state, history, jnp.int32(0), no, no, no, params, state, memory, order
+        params=params,
+        value=history[0],
+        state=state,
+        history=history,
+        steps=jnp.int32(0),
+        converged=no,
+        broken=no,
+        runaway=no,
+        ask=params,
+        latest_state=state,
+        memory=solver.init(params),
+        order=order,
+        pull=jnp.zeros_like(history[0]),
     )
     return jax.tree.map(_strongly_typed, run)
 
@@ -137,11 +152,11 @@ def _advance(
 
     def step(run: Descent) -> Descent:
         data, key, order = _draw(problem, run.steps, run.order)
-        trial = _evaluate(problem, run.ask, data, key, run.latest_state)
+        trial, params, pull = _evaluate(problem, run, data, key)
         advice = solver.advise(run.memory, trial)
-        first, value = run.steps == 0, trial.value.astype(run.value.dtype)
-        bad_start = first & ~(jnp.isfinite(value) & _all_finite(trial.gradient))
-        kept = (trial.params, jnp.where(bad_start, jnp.nan, value), trial.state)
+        first, value = run.steps == 0, trial.loss.astype(run.value.dtype)
+        bad_start = first & ~(jnp.isfinite(value) & _everywhere(jnp.isfinite, trial.gradient))
+        kept = (params, jnp.where(bad_start, jnp.nan, value), trial.state)
         keep = first | (advice.keep & jnp.isfinite(value))
         params, value, state = select(keep, kept, (run.params, run.value, run.state))
         runaway = ~first & ((norm(params) > horizon) | (trial.value == -jnp.inf))
@@ -153,12 +168,13 @@ def _advance(
             history=run.history.at[run.steps].set(value),
             steps=run.steps + 1,
             converged=converged,
-            broken=bad_start | runaway | ~(converged | _all_finite(advice.ask)),
+            broken=bad_start | runaway | ~(converged | _everywhere(jnp.isfinite, advice.ask)),
             runaway=runaway,
             ask=advice.ask,
             latest_state=trial.state,
             memory=advice.memory,
             order=order,
+            pull=pull,
         )
         return jax.tree.map(_strongly_typed, following)
 
@@ -174,13 +190,45 @@ def _advance(
     ]
 
 
-def _evaluate(problem: Problem, asked: PyTree, data: PyTree, key: Any, state: Any) -> Trial:
-    def loss(params: PyTree) -> tuple[Array, Any]:
-        return problem.loss(params, data, key, state)
+def _evaluate(
+    problem: Problem, run: Descent, data: PyTree, key: Any
+) -> tuple[Trial, PyTree, Array]:
+    """The solver's trial, the feasible parameters that it stands for, and the pull's slope."""
 
-    params, pullback = (asked, None) if problem.project is None else jax.vjp(problem.project, asked)
-    (value, next_state), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-    return Trial(params, value, gradient, next_state, lambda p: loss(p)[0], asked, pullback)
+    def loss(params: PyTree) -> tuple[Array, Any]:
+        return problem.loss(params, data, key, run.latest_state)
+
+    project = problem.project
+    params, pullback = (run.ask, None) if project is None else jax.vjp(project, run.ask)
+    (value, state), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+    flat = _everywhere(lambda leaf: leaf == 0, gradient)
+    if project is None or pullback is None:
+        return (
+            Trial(run.ask, value, gradient, value, flat, state, lambda p: loss(p)[0]),
+            params,
+            run.pull,
+        )
+    steepness = norm(gradient) / (3 * optax.tree.size(gradient) ** 0.5)
+    strength = jnp.where(run.pull > 0, run.pull, steepness)
+
+    def pull_towards(params: PyTree, point: PyTree) -> tuple[Array, PyTree]:
+        """A pull that faded near the boundary would let a solver settle there by mistake."""
+        excess = optax.tree.sub(point, params)
+        rounding = 16 * jnp.finfo(strength.dtype).eps * norm(point)
+        pull = jax.tree.map(
+            lambda e: (strength * jnp.sign(e) * (jnp.abs(e) > rounding)).astype(e.dtype), excess
+        )
+        return optax.tree.vdot(pull, excess), pull
+
+    def value_at(point: PyTree) -> Array:
+        params = project(point)
+        return loss(params)[0] + pull_towards(params, point)[0]
+
+    penalty, pull = pull_towards(params, run.ask)
+    slope = optax.tree.add(pullback(optax.tree.sub(gradient, pull))[0], pull)
+    # Exactly on a bound, as at a start of zeros, a projection's derivative may be zero.
+    slope = jax.tree.map(lambda s, g: jnp.where(s == 0, g, s), slope, gradient)
+    return Trial(run.ask, value + penalty, slope, value, flat, state, value_at), params, strength
 
 
 def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, Any, Array | None]:
@@ -198,8 +246,8 @@ def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, A
     return batch, key, order
 
 
-def _all_finite(tree: PyTree) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+def _everywhere(holds: Callable[[Array], Array], tree: PyTree) -> Bool[Array, ""]:
+    return jnp.stack([holds(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
 def _strongly_typed(leaf: Any) -> Array:

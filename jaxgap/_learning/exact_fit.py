@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
+from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
 from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.minimize import choose_solver, minibatches
@@ -108,6 +109,18 @@ def exact_fit(
     return eqx.tree_at(lambda fit: fit.history, found, history), checks
 
 
+def over_observations(ball: Any, shares: Float[Array, " g"]) -> tuple[AmbiguitySet, list[Check]]:
+    """The set around the observations' shares, unless it has its own nominal; and its faults."""
+    if not isinstance(ball, AmbiguitySet):
+        raise TypeError(f"`ambiguity` must be an ambiguity set, not {type(ball).__name__}.")
+    if ball.nominal is None:
+        ball = eqx.tree_at(lambda ball: ball.nominal, ball, shares, is_leaf=lambda x: x is None)
+    worst = ball.worst_case(jnp.zeros_like(shares), throw=False)
+    if worst.value.shape != ():
+        raise ValueError(f"`ambiguity` is a batch of shape {worst.value.shape}: `vmap` the fit.")
+    return ball, worst_cases(ball, jnp.zeros_like(shares))[1]
+
+
 @eqx.filter_jit
 def _prepare(
     cost: CostModel,
@@ -118,6 +131,9 @@ def _prepare(
     ambiguity: Any,
 ) -> tuple[_Objective, _Sample, PyTree, Array, list[Check]]:
     observed, shares, checks = pool_along_one_axis(observed, weights)
+    if ambiguity is not None:
+        ambiguity, faults = over_observations(ambiguity, shares)
+        checks += faults
     if isinstance(cost, Linear):
         values = parameters_of(cost)
         cost = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
@@ -165,7 +181,7 @@ def _conclude(
         tied, heavy = tied_features(cost, frame.spread, observed, shares, gap)  # pyright: ignore[reportArgumentType]
         tied &= (relative <= _NEARLY_ZERO) & ~frame.anchored
         degenerate = Check(tied, Status.DEGENERATE, _RESPECTED, {}, names, heavy.ravel())
-        extras = {"unidentified": frame.spread == 0, "names": names}
+        extras = {"unidentified": frame.unidentified, "names": names}
     checks += [degenerate, *stops, no_better_than_chance(cost, ~(saving > 1e-4 * gap))]
     status = pooled_status(checks)
     loss = nan_unless_ok(loss, status)

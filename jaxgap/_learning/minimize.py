@@ -104,6 +104,7 @@ def minimize(
         None if project is None else _Projection(project, rest),
         *minibatches(data, batch_size, key),
     )
+    learned = learned if problem.project is None else eqx.filter_jit(problem.project)(learned)
     solver = choose_solver(problem, learned, optimizer, tolerance)
     run, checks = descend(problem, solver, learned, state, max_steps, progress)
     value, shrunk = _conclude(run, learned, noisy=problem.key is not None)

@@ -21,7 +21,8 @@ Normalization = str | int | tuple[int, ...]
 
 _BLIND = (
     "The data cannot see any parameter: within each group, every feature is u(x) + v(y) on the "
-    "allowed pairs. A group needs at least two distinct pairs that could be swapped."
+    "allowed pairs, to within rounding. A group needs two distinct pairs that could be swapped, "
+    "and features with a huge constant part need centred points or float64."
 )
 _NOT_FINITE = (
     "The cost's features or base are NaN or infinite on some allowed pair, or their squares "
@@ -60,6 +61,7 @@ class Frame(eqx.Module):
     saving_at_zero: Float[Array, ""]
     saving_slope: Array
     spread: Array
+    unidentified: Bool[Array, "..."]
     anchored: Bool[Array, ""]
     # The bounds on the parameters themselves, with a fixed entry's at its value.
     lower: Array
@@ -136,7 +138,16 @@ def build_frame(
     if fixed is not None and normalization != "trace":
         entrywise = (jnp.where(normal != 0, level, end) for end in entrywise)
     frame = Frame(
-        cost, chart, region, size, at_zero, chart.pull(slope), seen.spread, anchored, *entrywise
+        cost,
+        chart,
+        region,
+        size,
+        at_zero,
+        chart.pull(slope),
+        seen.spread,
+        seen.unidentified,
+        anchored,
+        *entrywise,
     )
 
     finite = jnp.isfinite(seen.spread).all() & jnp.isfinite(at_zero + slope.sum())

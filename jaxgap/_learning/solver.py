@@ -9,17 +9,21 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 
 class Trial(NamedTuple):
-    """One evaluation of the loss. `params` is the projection of the point that was `asked` for."""
+    """One evaluation of the loss, at the `point` that the solver asked for.
 
-    params: PyTree
+    Solvers see no constraints. Outside the feasible set, the value and the gradient are those of
+    the loss at the nearest feasible point plus a pull towards it, which has the same minima.
+    """
+
+    point: PyTree
     value: Float[Array, ""]
     gradient: PyTree
+    # The loss itself, without the pull, and whether its gradient is exactly zero.
+    loss: Float[Array, ""]
+    flat: Bool[Array, ""]
     state: Any
-    # The loss as a function of the parameters alone, for a line search.
-    loss: Callable[[PyTree], Array]
-    asked: PyTree
-    # Carries a gradient back through the projection. None when there is no projection.
-    pullback: Callable[[PyTree], tuple[PyTree]] | None
+    # The value at any other point, for a line search.
+    value_at: Callable[[PyTree], Array]
 
 
 class Advice(NamedTuple):
