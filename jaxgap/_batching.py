@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgap._loops import vary, varying_axes
 
@@ -23,23 +23,30 @@ def by_platform(on_cpu: Callable, elsewhere: Callable, *args: Any) -> Any:
 def map_problems(solve: Callable, args: tuple, batch_ndim: int) -> Any:
     """`solve(*args)` for each problem, over the leading axes of every array in `args`.
 
-    `solve` may close over anything. The result has no derivative.
+    `solve` may close over anything, but arrays that lie on a mesh belong in a pytree such as
+    `jax.tree_util.Partial`. The result has no derivative.
     """
 
-    def blank(leaf: Any) -> Any:
-        return vary(jnp.zeros(leaf.shape[batch_ndim:], leaf.dtype), varying_axes(leaf))
+    def blank(leaf: Any, axes: int = batch_ndim) -> Any:
+        return vary(jnp.zeros(leaf.shape[axes:], leaf.dtype), varying_axes(leaf))
 
     args = jax.tree.map(jnp.asarray, args)
-    traced, shapes = jax.make_jaxpr(solve, return_shape=True)(*jax.tree.map(blank, args))
+    shared, rest = eqx.partition(solve, eqx.is_array)
+    # Traced as on one device, since that is how it will run.
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else AbstractMesh((), ())):
+        traced, shapes = jax.make_jaxpr(
+            lambda shared, args: eqx.combine(shared, rest)(*args), return_shape=True
+        )(jax.tree.map(lambda leaf: blank(leaf, 0), shared), jax.tree.map(blank, args))
     program, structure = traced.jaxpr, jax.tree.structure(shapes)
 
-    def solve_batch(constants: list, batch: tuple) -> Any:
+    def solve_batch(common: tuple, batch: tuple) -> Any:
         def solve_one(problem: tuple) -> list:
-            return jax.core.eval_jaxpr(program, constants, *jax.tree.leaves(problem))
+            return jax.core.eval_jaxpr(program, common[0], *jax.tree.leaves((common[1], problem)))
 
         return structure.unflatten(_map(solve_one, batch))
 
-    return over_batch(solve_batch, list(traced.consts), args, batch_ndim)
+    return over_batch(solve_batch, (list(traced.consts), shared), args, batch_ndim)
 
 
 def _map(solve: Callable, batch: Any) -> Any:

@@ -5,12 +5,12 @@ u(x) + v(y) is removed. A direction in which it does not vary at all is left at 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
@@ -49,7 +49,10 @@ def with_parameters(cost: Linear, values: Array) -> Any:
 
 def pool(measure: Callable, observed: Observation, shares: Float[Array, " g"]) -> Any:
     """The weighted mean of `measure(one)` over a leading axis. It has no derivative."""
-    mean = partial(jnp.einsum, "g,g...->...", shares, precision="highest")
+
+    def mean(each: Array) -> Array:
+        return jnp.sum(jnp.expand_dims(shares, range(1, each.ndim)) * each, axis=0)
+
     return jax.tree.map(mean, map_problems(measure, (observed,), 1))
 
 
@@ -102,7 +105,7 @@ def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxe
     values = parameters_of(cost)
 
     def pooled(measure: Callable) -> Any:
-        return pool(partial(measure, cost), observed, shares)
+        return pool(Partial(measure, cost), observed, shares)
 
     if isinstance(cost, LinearCost):
         return _survey_features(*pooled(_feature_moments), boxed)

@@ -7,9 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
+from jaxgap._batching import map_problems
 from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.minimize import choose_solver, minibatches
@@ -145,7 +147,8 @@ def _prepare(
         chance = None if observed.allowed is None else jax.vmap(chance_plan)(observed)
     # A start of NaN ends the loop at its first step.
     start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
-    duals = jax.vmap(lambda one: one.margins()[1])(observed) * jnp.nan
+    # Made where the observations lie, as the duals that replace them will be.
+    duals = map_problems(lambda one: one.margins()[1] * jnp.nan, (observed,), 1)
     return objective, _Sample(observed, shares * len(shares), chance), start, duals, checks
 
 
@@ -168,7 +171,7 @@ def _conclude(
         value, saving = run.value * frame.unit, frame.saving(run.params)
     gap = value
     if not whole or objective.ambiguity is not None:
-        gap, saving = pool(partial(_gap_and_saving, cost), observed, shares)
+        gap, saving = pool(Partial(_gap_and_saving, cost), observed, shares)
     relative = as_ratio(unexplained(gap, saving))
     extras = {}
     if frame is None:

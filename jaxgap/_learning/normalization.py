@@ -1,12 +1,12 @@
 """Set the scale of a linear cost, whose bare gap would be least at zero."""
 
-from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Chart, Linear, parameters_of, pool, survey, with_parameters
@@ -170,11 +170,11 @@ def build_frame(
 def _pooled_saving(cost: Linear, observed: Observation, shares: Array) -> tuple[Array, Array]:
     """The saving on chance where the parameters are zero, and its gradient in them."""
 
-    def saving(values: Array, one: Observation) -> Array:
-        return chance_saving(with_parameters(cost, values), one)
+    def saving(cost: Linear, one: Observation) -> tuple[Array, Array]:
+        zero = jnp.zeros_like(parameters_of(cost))
+        return jax.value_and_grad(lambda at: chance_saving(with_parameters(cost, at), one))(zero)
 
-    zero = jnp.zeros_like(parameters_of(cost))
-    return pool(partial(jax.value_and_grad(saving), zero), observed, shares)
+    return pool(Partial(saving, cost), observed, shares)
 
 
 def _first_guess(cost: Linear, chart: Chart, slope: Array) -> Array:

@@ -6,6 +6,7 @@ match respects gives no slack to swaps within its classes, and can take all the 
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
@@ -30,14 +31,14 @@ def tied_features(
     generic = divide(generic, spread)
     probes = jnp.stack([values, jnp.where(heavy, generic, 0), jnp.where(heavy, 0, generic)])
 
-    def measure(one: Observation) -> Array:
+    def measure(cost: Linear, probes: Array, one: Observation) -> Array:
         swaps = jax.vmap(lambda probe: _slacks(with_parameters(cost, probe), one))(probes)
         (fitted, of_heavy, of_light), (possible, *_) = swaps
         tied = (of_heavy == 0) & (of_light != 0)
         counted = jnp.stack([tied, (of_heavy != 0) | tied, tied * fitted, fitted])
         return divide(counted.sum(axis=(1, 2)), possible.sum().astype(counted.dtype))
 
-    tied, decidable, slack_of_tied, slack = pool(measure, observed, shares)
+    tied, decidable, slack_of_tied, slack = pool(Partial(measure, cost, probes), observed, shares)
     # Light weights that put the gap at exactly zero do decide the matching.
     lightest = jnp.where(gap > 0, 1e-2, 1e-4)
     unbroken = slack_of_tied * decidable <= lightest * slack * tied
@@ -49,13 +50,13 @@ def mostly_tied(
 ) -> Bool[Array, ""]:
     """Whether a cost of any form is all but indifferent to many swaps that its `start` sees."""
 
-    def measure(one: Observation) -> Array:
+    def measure(cost: CostModel, start: CostModel, one: Observation) -> Array:
         (fitted, possible), (seen, _) = _slacks(cost, one), _slacks(start, one)
         typical = divide(fitted.sum(), (seen != 0).sum().astype(fitted.dtype))
         counted = jnp.stack([(seen != 0) & (fitted <= 1e-3 * typical), seen != 0])
         return divide(counted.sum(axis=(1, 2)), possible.sum()).astype(fitted.dtype)
 
-    tied, decidable = pool(measure, observed, shares)
+    tied, decidable = pool(Partial(measure, cost, start), observed, shares)
     return tied > 0.2 * decidable
 
 

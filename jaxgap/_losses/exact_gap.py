@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._assignment.match import match
 from jaxgap._batching import map_problems
 from jaxgap._envelope import envelope
 from jaxgap._losses.gap import win_ties
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel
+from jaxgap._transport.exact import exact_plan
+from jaxgap._transport.matching import match_points
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
-from jaxgap._transport.pricing import mean_costs, paired_costs
+from jaxgap._transport.pricing import column_means, mean_costs, paired_costs
 from jaxgap._transport.scaling import chance_plan, finite
 from jaxgap._trees import over_axes
 
@@ -52,7 +54,7 @@ def exact_gaps(
     solve, excess = (_match, _excess_of_pairs) if paired else (_transport, _excess_of_table)
     values, optimum = envelope(
         lambda optimum: over_axes(partial(excess, cost), axes)(observed, optimum),
-        lambda: map_problems(partial(solve, cost), (observed, init), axes),
+        lambda: map_problems(Partial(solve, cost), (observed, init), axes),
         # A plan moves with the observed margins, but a matching has none to move with.
         "constant" if paired else "unknown",
     )
@@ -82,13 +84,12 @@ def chance_saving(
 
 
 def _match(cost: CostModel, pairs: Pairs, init: Array | None) -> _Optimum:
-    costs = pairs.costs(cost)
+    x, y = pairs.clouds(cost)
     # Duals measured from each column's mean cost stay good when the cost changes.
-    means = finite(jnp.mean(costs, axis=0))
-    if pairs.allowed is not None:
-        costs = jnp.where(pairs.allowed, costs, jnp.inf)
-    found = match(costs, pairs.mask, pairs.mask, None if init is None else init + means)
-    columns = jnp.where(found.columns < 0, jnp.arange(len(costs), dtype="int32"), found.columns)
+    means = finite(column_means(cost, x, y))
+    init = None if init is None else init + means
+    found = match_points(cost, x, y, pairs.mask, pairs.mask, pairs.allowed, init)
+    columns = jnp.where(found.columns < 0, jnp.arange(len(x), dtype="int32"), found.columns)
     return _Optimum(columns, None, found.column_duals - means, found.status)
 
 
@@ -103,8 +104,6 @@ def _excess_of_pairs(cost: CostModel, pairs: Pairs, optimum: _Optimum) -> Array:
 
 
 def _transport(cost: CostModel, table: Observation, _: Array | None) -> _Optimum:
-    from jaxgap._transport.exact import exact_plan
-
     a, b = (divide(margin, margin.sum()) for margin in table.margins())
     found = exact_plan(jnp.where(table.open_cells(), table.costs(cost), jnp.inf), a, b)
     return _Optimum(*map(finite, found[:3]), found.status)  # pyright: ignore[reportCallIssue]

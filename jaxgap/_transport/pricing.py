@@ -20,6 +20,7 @@ from jaxgap._transport.costs import (
 
 # A general model is priced this many pairs at a time, which bounds its features and activations.
 _BLOCK_PAIRS = 2**16
+_SAMPLED_ROWS = 8
 
 
 def paired_costs(
@@ -71,6 +72,16 @@ def mean_costs(
         left, right = cost_factors(cost, x, y)
         return product(left, product(shares, right))
     return _map_rows(lambda point: jnp.sum(cost_row(cost, point, y) * shares), x, len(y))
+
+
+def column_means(
+    cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"]
+) -> Float[Array, " m"]:
+    """The mean of each column of `cost_matrix`: over a sample of rows, for a general model."""
+    if isinstance(cost, Quadratic):
+        left, right = cost_factors(cost, x, y)
+        return product(right, left.mean(axis=0))
+    return cost_matrix(cost, x[:: -(-len(x) // _SAMPLED_ROWS)], y).mean(axis=0)
 
 
 def _map_rows(row: Callable[[Array], Array], x: Array, width: int) -> Array:
