@@ -5,16 +5,17 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array
 
-from jaxgap._assignment.match import match
 from jaxgap._batching import map_problems
 from jaxgap._inputs import as_mask, batch_shape
 from jaxgap._learning.plans import predict_plan
 from jaxgap._status import Check, Status, raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
+from jaxgap._transport.matching import match_points
 from jaxgap._transport.pairs import as_points
-from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import tidy_cloud
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
 _INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
@@ -94,7 +95,8 @@ def _predict(cost: CostModel, arrays: dict[str, Array]) -> tuple[Array, list[Che
         name: jnp.broadcast_to(array, batch + array.shape[-len(_AXES[name].split()) :])
         for name, array in arrays.items()
     }
-    columns, status = map_problems(lambda one: _match_one(cost, **one), (arrays,), len(batch))
+    solve = Partial(lambda cost, one: _match_one(cost, **one), cost)
+    columns, status = map_problems(solve, (arrays,), len(batch))
     return columns, [
         Check(status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
         Check(status != Status.OK, Status.INVALID_INPUT, _INVALID),
@@ -113,8 +115,6 @@ def _match_one(
     finite = jnp.isfinite(x).all(where=real_x[:, None]) & jnp.isfinite(y).all(where=real_y[:, None])
     # Moving a cloud adds u(x) + v(y), which is harmless only when every point gets a partner.
     tidy = partial(tidy_cloud, cost, centre=real_x.sum() == real_y.sum())
-    costs = cost_matrix(cost, tidy(x, real_x), tidy(y, real_y))
-    found = match(costs if allowed is None else jnp.where(allowed, costs, jnp.inf), x_mask, y_mask)
-    return jnp.where(finite, found.columns, -1), jnp.where(
-        finite, found.status, Status.INVALID_INPUT
-    )
+    found = match_points(cost, tidy(x, real_x), tidy(y, real_y), x_mask, y_mask, allowed)
+    status = jnp.where(finite, found.status, Status.INVALID_INPUT)
+    return jnp.where(finite, found.columns, -1), status
