@@ -42,6 +42,6 @@ def poisson(features, counts, allowed, offset=None, **covariance):
 
 
 def noisy_pairs(rng, shape, matrix):
-    """Gaussian pairs. Their cost at epsilon = 1 is `BilinearCost(matrix)`, in groups of any size."""
+    """Gaussian pairs, whose cost at epsilon = 1 is `BilinearCost(matrix)`."""
     x = rng.normal(size=(*shape, len(matrix)))
     return jg.Pairs(x, x @ matrix + rng.normal(size=(*shape, matrix.shape[1])))

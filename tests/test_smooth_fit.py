@@ -161,3 +161,12 @@ def test_the_published_trade_table(data_dir, dtype):
     np.testing.assert_allclose(-found.cost.theta, [-0.841, 0.437, 0.247, -0.222], atol=1e-3)
     np.testing.assert_allclose(found.standard_errors.theta, [0.032, 0.083, 0.077, 0.116], atol=1e-3)
     assert "dist 0.8409 0.03166" in " ".join(str(found).split())
+
+
+def test_the_worst_of_two_markets_is_fitted_under_ambiguity():
+    features, counts, allowed = counted_moves()
+    flows = jg.Flows(features, counts, allowed, kind="counts")
+    plain = fit_counts(features, counts, allowed)
+    robust = fit_counts(features, counts, allowed, ambiguity=jg.CVaRAmbiguitySet(None, 0.01))
+    gaps = [jg.transport_gap(found.cost, flows, 1.0).max() for found in (robust, plain)]
+    assert robust.loss == pytest.approx(float(gaps[0]), rel=1e-4) and gaps[0] < 0.95 * gaps[1]

@@ -10,10 +10,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
-from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored
+from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored, contract
 from jaxgap._learning.result import parameter_names
+from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import BilinearCost, MahalanobisCost, pair_cost
 from jaxgap._transport.observation import Observation
+from jaxgap._transport.scaling import finite
 from jaxgap._transport.tables import Flows
 
 
@@ -76,6 +78,29 @@ def swap_features(cost: Linear, pairs: Observation, cells: Bool[Array, "g n n"])
     vector = to_vector(cost)
     clouds = _clouds(cost, pairs, vector.dtype)
     return _from_source(Partial(_swap_features, cost, *clouds), cells, vector)
+
+
+def gaussian_estimate(
+    cost: BilinearCost, observed: Observation, shares: Float[Array, " g"]
+) -> Float[Array, "d e"]:
+    """The matrix of the entropic fit at epsilon = 1 if the pairs were Gaussian: a good start.
+
+    It is minus the off-diagonal block of the inverse covariance of (x, y).
+    """
+    x, y = _clouds(cost, observed, shares.dtype)
+    plan = jax.vmap(lambda one: divide(one.amounts(), one.mass()))(observed).astype(shares.dtype)
+    plan = shares[:, None, None] * plan
+    of_x, of_y = (
+        contract("gnd,gne->de", side * plan.sum(axis)[..., None], side)
+        for side, axis in ((x, 2), (y, 1))
+    )
+    cross = contract("gnd,gne->de", x, contract("gnm,gme->gne", plan, y))
+    covariance = jnp.block([[of_x, cross], [cross.T, of_y]])
+    sizes = jnp.sqrt(jnp.diagonal(covariance))
+    sizes = jnp.outer(sizes, sizes)
+    # The ridge keeps the start moderate when the pairs have no noise.
+    correlation = divide(covariance, sizes) + jnp.eye(len(sizes), dtype=sizes.dtype) / 200
+    return -finite(jnp.linalg.inv(correlation) / sizes)[: len(of_x), len(of_x) :]
 
 
 def power_of_two(sizes: Array) -> Array:

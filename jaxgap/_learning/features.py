@@ -6,6 +6,7 @@ m columns and p features.
 
 import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -28,7 +29,9 @@ RowSums, ColumnSums = Float[Array, "g n p"], Float[Array, "g m p"]
 
 def contract(subscripts: str, *operands: Array) -> Array:
     """`einsum` at full precision: accelerators would round float32 to ten bits."""
-    return jnp.einsum(subscripts, *operands, precision="highest")
+    # XLA's CPU back end would fuse the product with its neighbours, and run three times slower.
+    operands = lax.optimization_barrier(operands)
+    return lax.optimization_barrier(jnp.einsum(subscripts, *operands, precision="highest"))
 
 
 class Features(eqx.Module):
@@ -64,9 +67,14 @@ class Features(eqx.Module):
         """How much of the diagonal of `gram` may be rounding, if peaks and total weight are 1."""
         return _RESOLUTION**2
 
-    def without_margins(self, plan: Cells) -> Self:
+    def total(self, weights: Cells) -> Float[Array, " p"]:
+        """The weighted sum over all cells."""
+        return self.sums(weights)[0].sum(axis=(0, 1))
+
+    def without_margins(self, plan: Cells, tolerance: float = 0.0) -> Self:
         """The features less their best u_i + v_j, in least squares weighted with `plan`."""
-        return self.less(*map_problems(additive_part, (plan, *self.sums(plan)), 1))
+        solve = partial(additive_part, tolerance=tolerance)
+        return self.less(*map_problems(solve, (plan, *self.sums(plan)), 1))
 
 
 class Blockwise(Features):
@@ -192,21 +200,29 @@ class Products(Features):
         rest = contract("gne,gme->gnm", left, self.y) - u[:, :, None] - v[:, None]
         return jnp.where(self.cells, rest, 0)
 
+    def total(self, weights: Cells) -> Float[Array, " p"]:
+        cross = contract("gnd,gne->de", self.x, contract("gnm,gme->gne", weights, self.y))
+        of_rows = contract("gn,gnp->p", weights.sum(axis=2), self.u)
+        of_columns = contract("gm,gmp->p", weights.sum(axis=1), self.v)
+        return contract("de,dep->p", cross, self.basis) - of_rows - of_columns
+
     def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
         rows, columns = self._product_sums(weights)
-        of_rows, of_columns = self._additive_sums(weights)
-        return rows - of_rows, columns - of_columns
+        rows -= weights.sum(axis=2)[..., None] * self.u + contract("gnm,gmp->gnp", weights, self.v)
+        columns -= weights.sum(axis=1)[..., None] * self.v
+        return rows, columns - contract("gnm,gnp->gmp", weights, self.u)
 
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         xx, yy = (side[..., None] * side[..., None, :] for side in (self.x, self.y))
         fourth = contract("gnac,gnbd->abcd", xx, contract("gnm,gmbd->gnbd", weights, yy))
         square = contract("abp,abcd,cdq->pq", self.basis, fourth, self.basis)
-        sides = (self.u, self.v), self._product_sums(weights), self._additive_sums(weights)
-        cross = sum(
-            contract("gnp,gnq->pq", offsets, products - additive / 2)
-            for offsets, products, additive in zip(*sides, strict=True)
+        rows, columns = self._product_sums(weights)
+        rows -= weights.sum(axis=2)[..., None] * self.u / 2 + contract(
+            "gnm,gmp->gnp", weights, self.v
         )
-        return square - cross - jnp.transpose(cross)
+        columns -= weights.sum(axis=1)[..., None] * self.v / 2
+        cross = contract("gnp,gnq->pq", self.u, rows) + contract("gmp,gmq->pq", self.v, columns)
+        return square - cross - cross.T
 
     def noise(self, weights: Cells) -> Float[Array, " p"]:
         # Here `gram` is a difference of squares, which loses half the digits.
@@ -218,8 +234,3 @@ class Products(Features):
         rows = self.x[..., None] * contract("gnm,gme->gne", weights, self.y)[..., None, :]
         columns = contract("gnm,gnd->gmd", weights, self.x)[..., None] * self.y[..., None, :]
         return tuple(contract("gnde,dep->gnp", side, self.basis) for side in (rows, columns))  # pyright: ignore[reportReturnType]
-
-    def _additive_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
-        rows = weights.sum(axis=2)[..., None] * self.u + contract("gnm,gmp->gnp", weights, self.v)
-        columns = weights.sum(axis=1)[..., None] * self.v
-        return rows, columns + contract("gnm,gnp->gmp", weights, self.u)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxgap._learning.chart import Chart, Linear, parameters_of, survey, with_parameters
 from jaxgap._learning.constraints import Region
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
+from jaxgap._learning.exact_fit import over_observations
 from jaxgap._learning.likelihood import Loss
 from jaxgap._learning.minimize import choose_solver, minibatches
 from jaxgap._learning.result import Fit, parameter_names
@@ -110,6 +111,9 @@ def _prepare(
     checks = [check_epsilon(task.epsilon), *checks, *obstacles]
     if ridge is not None:
         checks.append(check_strengths(ridge))
+    if ambiguity is not None:
+        ambiguity, faults = over_observations(ambiguity, shares)
+        checks += faults
     cost, chart, region = task.cost, None, None
     if isinstance(cost, Linear):
         start = jnp.zeros_like(parameters_of(cost), jnp.result_type(parameters_of(cost), shares))

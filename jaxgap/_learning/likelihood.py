@@ -17,16 +17,16 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._batching import map_problems
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
 from jaxgap._learning.design import cost_features, power_of_two, swap_features
-from jaxgap._learning.features import Cells, Features
+from jaxgap._learning.features import Cells, Features, Products
 from jaxgap._learning.identification import Spread
-from jaxgap._losses.entropic_gap import check_costs, divergence
+from jaxgap._losses.entropic_gap import check_costs
 from jaxgap._losses.swap import swap_costs, swap_weights
 from jaxgap._losses.transport_gap import pool_along_one_axis
 from jaxgap._status import Check
 from jaxgap._transport.additive import divide
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
-from jaxgap._transport.scaling import anneal, rescale
+from jaxgap._transport.scaling import anneal, log_mass, rescale
 
 Loss = Literal["entropic", "swap"]
 
@@ -44,7 +44,7 @@ class Expansion(NamedTuple):
     curvatures: Cells
 
     def gradient(self) -> Float[Array, " p"]:
-        return self.features.sums(self.slopes)[0].sum(axis=(0, 1))
+        return self.features.total(self.slopes)
 
     def hessian(self) -> Float[Array, "p p"]:
         return self.features.gram(self.curvatures)
@@ -64,8 +64,11 @@ class Likelihood(eqx.Module):
         """The model's logits, from ones moved along an expansion, and whether they were found."""
 
     @abc.abstractmethod
-    def expand(self, logits: Cells, features: Features) -> Expansion:
-        """The derivatives. `features` are the likelihood's own, or an earlier expansion's."""
+    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
+        """The derivatives. `features` are the likelihood's own, or an earlier expansion's.
+
+        Of the u_i + v_j that they still hold, the share `tolerance` may stay in a large table.
+        """
 
     @abc.abstractmethod
     def occupied(self) -> Bool[Array, "g n m"]:
@@ -81,19 +84,21 @@ class Entropic(Likelihood):
 
     features: Features
     seen: Cells
+    log_seen: Cells
     shares: Float[Array, "g 1 1"]
 
     def value(self, logits: Cells) -> Float[Array, ""]:
-        return jnp.sum(self.shares[:, 0, 0] * divergence(self.seen, logits))
+        terms = self.shares * self.seen * jnp.where(self.seen > 0, self.log_seen - logits, 0)
+        return jnp.maximum(terms.sum(), 0)
 
     def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
         scaled = map_problems(rescale, (logits, self.seen.sum(axis=2), self.seen.sum(axis=1)), 1)
         return scaled.log_plan, scaled.converged.all()
 
-    def expand(self, logits: Cells, features: Features) -> Expansion:
+    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
         # The margins hold, so the plan answers only to what is not u_i + v_j.
         plan = jnp.exp(logits)
-        features = features.without_margins(plan)
+        features = features.without_margins(plan, tolerance)
         return Expansion(features, self.shares * (plan - self.seen), self.shares * plan)
 
     def occupied(self) -> Bool[Array, "g n m"]:
@@ -118,7 +123,7 @@ class Swap(Likelihood):
     def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
         return logits, jnp.array(True)
 
-    def expand(self, logits: Cells, features: Features) -> Expansion:
+    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
         slopes = self.weights * jax.nn.sigmoid(logits)
         return Expansion(features, slopes, slopes * jax.nn.sigmoid(-logits))
 
@@ -197,21 +202,16 @@ def build_model(
         ), checks
 
     features, units = _in_units(cost_features(cost, observed, cells, by_cell), epsilon)
-    features = _centred(features)
+    # Products are of centred points, so they have no large u_i + v_j to lose.
+    features = _centred(features, 1 if isinstance(features, Products) else 2)
     amounts = jnp.where(cells, amounts, 0)
     seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
     problems = jnp.where(cells, costs, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
     fitted = map_problems(lambda *problem: anneal(*problem, epsilon), problems, 1)
-    likelihood = Entropic(features, seen, shares)
+    likelihood = Entropic(features, seen, log_mass(seen), shares)
     return Model(
         likelihood, fitted.log_plan, units, _spread(features), fitted.converged.all()
     ), checks
-
-
-def feature_spread(cost: Linear, observed: Observation, cells: Bool[Array, "g n m"]) -> Spread:
-    """The spread of the features once u_i + v_j is removed, for a fit that has no likelihood."""
-    features, _ = _in_units(cost_features(cost, observed, cells), 1.0)
-    return _spread(_centred(features))
 
 
 def _in_units(features: Features, epsilon: Array | float) -> tuple[Features, Array]:
@@ -220,10 +220,12 @@ def _in_units(features: Features, epsilon: Array | float) -> tuple[Features, Arr
     return features.scaled(-units / epsilon), units
 
 
-def _centred(features: Features) -> Features:
-    # The second pass takes out the rounding error of the first, which grows with the part removed.
+def _centred(features: Features, passes: int) -> Features:
+    # A second pass takes out the rounding error of the first, which grows with the part removed.
     even = _even_weights(features)
-    return lax.fori_loop(0, 2, lambda _, features: features.without_margins(even), features)
+    return lax.fori_loop(
+        0, passes, lambda _, features: features.without_margins(even, 1e-4), features
+    )
 
 
 def _spread(features: Features) -> Spread:

@@ -8,17 +8,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._learning.features import Cells, Features
-from jaxgap._learning.likelihood import Model
+from jaxgap._learning.likelihood import Expansion, Model
 from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
+from jaxgap._slopes import slope_only
 from jaxgap._transport.costs import product
-from jaxgap._transport.entropic import slope_only
 
 # A step raises no logit further than this above zero: the quadratic model knows nothing of there.
 _CEILING = 100.0
 # Steps in a row that only empty some cells, after which the data count as separated. Near a true
 # minimum steps shrink quadratically, so they cannot look like that for long.
 _PATIENCE = 3
+# Above this moment residual a search has neither ended nor run away.
+_NEAR = 0.03
+# Each expansion starts from the last one, and its Hessian is off by only the square of this.
+_ROUGHLY = 0.03
 
 
 class Search(NamedTuple):
@@ -103,34 +107,55 @@ class NewtonLoss(eqx.Module):
         value = self.epsilon * (value + jnp.sum(following.gradient * slope_only(point)))
         return value, following._replace(improved=improved, finished=finished)
 
+    def expand(self, search: Search) -> Expansion:
+        """The derivatives of the loss at the search's point."""
+        likelihood = self.model.likelihood
+        features = eqx.combine(search.features, likelihood.features)
+        return likelihood.expand(search.logits, features, _ROUGHLY)
+
     def _aim(self, search: Search) -> Search:
         """Expand the loss at the search's point, take the next target, and judge the step to it."""
-        point, logits, eps = search.point, search.logits, jnp.finfo(search.value.dtype).eps
-        expansion = self.model.likelihood.expand(
-            logits, eqx.combine(search.features, self.model.likelihood.features)
-        )
+        point, logits, expansion = search.point, search.logits, self.expand(search)
         gradient, hessian = expansion.gradient(), expansion.hessian()
         target = minimise_quadratic(point, gradient, hessian, self.restraints)
         step = target - point
         change = expansion.features.dot(step)
         residual = jnp.sqrt(jnp.abs(jnp.sum(step * product(hessian, step))))
-        # The moments also come to match as an estimate runs away, but then the logits keep moving.
-        still = jnp.max(jnp.abs(change) / (1 + jnp.abs(logits))) <= eps**0.4
-        empties = _only_empties(change, expansion.curvatures, self.model.likelihood.occupied())
-        fraction = 1 / jnp.maximum(jnp.max(change / (_CEILING - jnp.minimum(logits, 0))), 1)
-        receding = jnp.where(empties & self._unchecked(step), search.receding + 1, 0)
-        # When the observations can be fitted perfectly, the way come so far soon proves it.
-        perfect = self.model.likelihood.only_gains(logits - self.model.logits)
-        return search._replace(
+        search = search._replace(
             features=eqx.filter(expansion.features, eqx.is_array),
             gradient=gradient,
+            target=target,
+            change=change,
+            residual=residual,
+        )
+        last_step, receding = lax.cond(
+            residual < _NEAR,
+            lambda: self._judge(search, expansion.curvatures),
+            lambda: (jnp.array(False), jnp.int32(0)),
+        )
+        fraction = 1 / jnp.maximum(jnp.max(change / (_CEILING - jnp.minimum(logits, 0))), 1)
+        return search._replace(
             target=jnp.where(fraction < 1, point + fraction * step, target),
             change=fraction * change,
-            residual=residual,
-            # One more step squares what error is left.
-            last_step=still & (residual <= eps**0.5),
-            receding=jnp.where(perfect & self._unchecked(point - self.origin), _PATIENCE, receding),
+            last_step=last_step,
+            receding=receding,
         )
+
+    def _judge(self, search: Search, curvatures: Cells) -> tuple[Array, Array]:
+        """Whether the step ends the search, and for how many steps the search has been receding.
+
+        The moments also come to match as an estimate runs away, but then the logits keep moving.
+        """
+        likelihood, eps = self.model.likelihood, jnp.finfo(search.value.dtype).eps
+        still = jnp.all(jnp.abs(search.change) <= eps**0.4 * (1 + jnp.abs(search.logits)))
+        # One more step squares what error is left.
+        last_step = still & (search.residual <= eps**0.5)
+        empties = _only_empties(search.change, curvatures, likelihood.occupied())
+        empties &= self._unchecked(search.target - search.point)
+        # When the observations can be fitted perfectly, the way come so far soon proves it.
+        perfect = likelihood.only_gains(search.logits - self.model.logits)
+        perfect &= self._unchecked(search.point - self.origin)
+        return last_step, jnp.where(perfect, _PATIENCE, jnp.where(empties, search.receding + 1, 0))
 
     def _unchecked(self, step: Vector) -> Bool[Array, ""]:
         """Whether no bound or penalty would stop a run along this step."""

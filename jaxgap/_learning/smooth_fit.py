@@ -13,7 +13,7 @@ from jaxgap._inputs import as_floats
 from jaxgap._learning.chart import Linear, parameters_of
 from jaxgap._learning.constraints import as_bounds, check_bounds
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
-from jaxgap._learning.design import from_vector, to_vector, vector_names
+from jaxgap._learning.design import from_vector, gaussian_estimate, to_vector, vector_names
 from jaxgap._learning.identification import check_identified, unidentified
 from jaxgap._learning.likelihood import Loss, Model, build_model, line_up
 from jaxgap._learning.newton import Newton, NewtonLoss, Search, begin_search
@@ -23,7 +23,7 @@ from jaxgap._learning.result import Fit, parameter_names
 from jaxgap._learning.variance import clusters_of, estimate_errors, sampling_is_known
 from jaxgap._losses.transport_gap import pooled_status
 from jaxgap._status import Check, Status, nan_unless_ok
-from jaxgap._transport.costs import MahalanobisCost, Metric
+from jaxgap._transport.costs import BilinearCost, MahalanobisCost, Metric
 from jaxgap._transport.entropic import check_convergence, check_epsilon
 from jaxgap._transport.observation import Observation
 
@@ -99,7 +99,7 @@ def smooth_fit(
 @eqx.filter_jit
 def smooth_path(task: Task, penalties: Penalties) -> tuple[Fit, list[Check]]:
     """One fit for each entry of the penalties' leading axis, each started from the one before."""
-    setting, obstacles = _set_up(task)
+    setting, obstacles = _set_up(task, penalised=True)
     cold = begin_search(setting.model, setting.origin)
 
     def fit_next(last: Search, penalties: Penalties) -> tuple[Search, tuple[Fit, list[Check]]]:
@@ -119,20 +119,23 @@ def smooth_path(task: Task, penalties: Penalties) -> tuple[Fit, list[Check]]:
 
 @eqx.filter_jit
 def _prepare(task: Task, penalties: Penalties) -> tuple[_Setting, NewtonLoss, Search, list[Check]]:
-    setting, obstacles = _set_up(task)
+    setting, obstacles = _set_up(task, penalised=bool(jax.tree.leaves(penalties)))
     objective, checks = _penalise(setting, penalties)
     hopeless = pooled_status(obstacles + checks) != Status.OK
     search = begin_search(setting.model, setting.origin).restarted(hopeless)
     return setting, objective, search, obstacles + checks
 
 
-def _set_up(task: Task) -> tuple[_Setting, list[Check]]:
+def _set_up(task: Task, penalised: bool) -> tuple[_Setting, list[Check]]:
     cost, observed, weights, epsilon, loss, normalization, bounds = task
     cost, observed, shares, checks = line_up(cost, observed, weights)
     epsilon = epsilon.astype(shares.dtype)
     lower, upper = _limits(cost, normalization, bounds)
     # The loss is convex, and at zero the plan is spread widest, whatever the features' units.
-    start = jnp.clip(jnp.zeros_like(lower), lower, upper)
+    start = jnp.zeros_like(lower)
+    if isinstance(cost, BilinearCost) and loss == "entropic" and not penalised:
+        start = epsilon * gaussian_estimate(cost, observed, shares).ravel()
+    start = jnp.clip(start, lower, upper)
     by_cell = clusters_of(observed) is not None
     model, of_costs = build_model(
         from_vector(cost, start), observed, shares, epsilon, loss, by_cell
@@ -214,7 +217,9 @@ def _conclude(
     meaningful = (status == Status.OK) | (status == Status.NOT_CONVERGED)
     errors = None
     if unpenalised and sampling_is_known(observed):
-        errors, failures = estimate_errors(model, search.logits, observed, restraints.free())
+        errors, failures = estimate_errors(
+            model, objective.expand(search), observed, restraints.free()
+        )
         errors = nan_unless_ok(errors, jnp.maximum(status, pooled_status(failures)))
     open_parameters = from_vector(cost, unidentified(model.spread, restraints.free()))
     found = Fit(

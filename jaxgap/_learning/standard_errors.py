@@ -85,7 +85,8 @@ def _standard_errors(
     epsilon, by_cell = epsilon.astype(parameters_of(cost).dtype), clusters_of(observed) is not None
     model, of_costs = build_model(cost, observed, shares, epsilon, loss, by_cell)
     free = jnp.ones(len(model.units), bool)
-    errors, failures = estimate_errors(model, model.logits, observed, free)
+    expansion = model.likelihood.expand(model.logits, model.likelihood.features, 0.0)
+    errors, failures = estimate_errors(model, expansion, observed, free)
     checks = [
         check_epsilon(epsilon),
         *checks,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgap._learning.features import Blockwise, Cells, contract
+from jaxgap._learning.features import Blockwise, contract
 from jaxgap._learning.likelihood import Expansion, Model, Swap
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
@@ -38,21 +38,20 @@ def sampling_is_known(observed: Observation) -> bool:
 
 
 def estimate_errors(
-    model: Model, logits: Cells, observed: Observation, free: Bool[Array, " p"]
+    model: Model, expansion: Expansion, observed: Observation, free: Bool[Array, " p"]
 ) -> tuple[Float[Array, " p"], list[Check]]:
-    """The standard errors of the estimate that has these logits, and their checks.
+    """The standard errors of the estimate at which the loss was expanded, and their checks.
 
     Every formula is a sandwich: the variance of the gradient, between two inverse Hessians.
     """
-    likelihood = model.likelihood
-    expansion = likelihood.expand(logits, likelihood.features)
-    features, slopes = expansion.features, expansion.slopes
-    inverse = _inverse(expansion.hessian(), free)
+    features, slopes, curvatures = expansion
+    hessian = expansion.hessian()
+    inverse = _inverse(hessian, free)
 
     def sandwich(filling: Array) -> Array:
         return jnp.sum(product(inverse, filling) * inverse, axis=1)
 
-    if isinstance(likelihood, Swap):
+    if isinstance(model.likelihood, Swap):
         # Only swaps that share a pair are correlated. Each swap fills two cells.
         own = sandwich(2 * features.gram(slopes**2))
         by_pair = 2 * features.sums(slopes)[0]
@@ -71,9 +70,10 @@ def estimate_errors(
     else:
         # When observations weigh by their mass, this comes to the inverse Fisher information.
         counts = jax.vmap(lambda one: one.amounts())(observed)
-        shares = expansion.curvatures.sum(axis=(1, 2), keepdims=True)
+        shares = curvatures.sum(axis=(1, 2), keepdims=True)
         each = divide(shares, counts.sum(axis=(1, 2), keepdims=True).astype(shares.dtype))
-        variance = sandwich(features.gram(each * expansion.curvatures))
+        one_table = len(counts) == 1
+        variance = sandwich(each[0] * hessian if one_table else features.gram(each * curvatures))
         checks = [Check(jnp.any(counts != jnp.round(counts)), Status.INVALID_INPUT, _FRACTIONS)]
     errors, gradient = jnp.sqrt(jnp.maximum(variance, 0)), expansion.gradient()
     step = product(inverse, gradient)

@@ -4,13 +4,12 @@ This one linear system is the Newton step of entropic transport, the derivative 
 what a feature loses before it can be identified.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_factor, cho_solve
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxgap._loops import while_loop
 from jaxgap._transport.costs import product
 
 # Up to this many unknowns a factorisation is as quick as a few conjugate-gradient steps.
@@ -20,6 +19,18 @@ _ALWAYS_FACTORISE = 160
 def divide(top: Array, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is, with a finite gradient."""
     return jnp.where(bottom != 0, top / jnp.where(bottom != 0, bottom, 1), 0)
+
+
+def across(table: Float[Array, "n m"], weights: Float[Array, "m *k"]) -> Float[Array, "n *k"]:
+    """`table @ weights`. For one vector, XLA's CPU back end sums eight times quicker."""
+    if weights.size > len(weights):
+        return product(table, weights)
+    return jnp.sum(table * weights.reshape(1, -1), axis=1).reshape(len(table), *weights.shape[1:])
+
+
+def down(weights: Float[Array, "n *k"], table: Float[Array, "n m"]) -> Float[Array, "m *k"]:
+    """`table.T @ weights`, without moving the table."""
+    return product(weights.T, table).T
 
 
 def additive_part(
@@ -39,24 +50,24 @@ def additive_part(
         return u, v
     row_mass, column_mass = plan.sum(axis=1, keepdims=True), plan.sum(axis=0)[:, None]
     row_means = divide(row_sums, row_mass)
-    rest = column_sums - product(plan.T, row_means)
+    rest = column_sums - down(row_means, plan)
     # It sums to zero but for rounding, which the singular system would magnify.
     rest = rest - column_mass * divide(rest.sum(axis=0, keepdims=True), column_mass.sum())
-    shares = divide(plan, row_mass)
     damping = damping + 2 * jnp.finfo(plan.dtype).eps
 
     def factorised() -> Array:
-        return _solve_by_factorising(plan, shares, rest, damping)
+        return _solve_by_factorising(plan, row_mass, column_mass, rest, damping)
 
     unknowns, tables = rest.shape
     # Iterating gives up once it has cost about as much as factorising would.
-    budget = unknowns // (4 + 2 * tables)
-    if unknowns <= _ALWAYS_FACTORISE or budget < 20:
+    budget = unknowns // (8 + tables)
+    if unknowns <= _ALWAYS_FACTORISE or budget < 6:
         v = factorised()
     else:
-        guess, solved = _solve_by_iterating(plan, shares, rest, damping, tolerance, budget)
+        system = plan, row_mass, column_mass, rest, damping
+        guess, solved = _solve_by_iterating(*system, tolerance, budget)
         v = lax.cond(solved, lambda: guess, factorised)
-    return row_means - product(shares, v), v
+    return row_means - divide(across(plan, v), row_mass), v
 
 
 def remove_margins(
@@ -73,35 +84,54 @@ def remove_margins(
     return lax.fori_loop(0, 2, subtract, table)
 
 
-def _solve_by_factorising(plan: Array, shares: Array, rest: Array, damping: ArrayLike) -> Array:
+def _solve_by_factorising(
+    plan: Array, row_mass: Array, column_mass: Array, rest: Array, damping: ArrayLike
+) -> Array:
     """With u eliminated, the matrix is the Laplacian of a graph that links the columns."""
     diagonal = jnp.eye(plan.shape[1], dtype=bool)
-    links = jnp.where(diagonal, 0, product(plan.T, shares))
-    mass = plan.sum(axis=0)
+    links = jnp.where(diagonal, 0, product(plan.T, divide(plan, row_mass)))
     # Summing the links, rather than subtracting from the mass, is exact for a near-permutation.
-    degree = links.sum(axis=1) * (1 + 8 * jnp.finfo(plan.dtype).eps) + damping * mass
-    degree = jnp.where(degree > 0, degree, 1)
-    return cho_solve(cho_factor(jnp.where(diagonal, degree[:, None], -links), lower=True), rest)
+    degree = links.sum(axis=1, keepdims=True) * (1 + 8 * jnp.finfo(plan.dtype).eps)
+    degree = jnp.where(column_mass > 0, degree + damping * column_mass, 1)
+    return cho_solve(cho_factor(jnp.where(diagonal, degree, -links), lower=True), rest)
 
 
 def _solve_by_iterating(
-    plan: Array, shares: Array, rest: Array, damping: ArrayLike, tolerance: ArrayLike, budget: int
+    plan: Array,
+    row_mass: Array,
+    column_mass: Array,
+    rest: Array,
+    damping: ArrayLike,
+    tolerance: ArrayLike,
+    budget: int,
 ) -> tuple[Array, Array]:
-    """Conjugate gradients on the same Laplacian, scaled by the masses, and whether they ended."""
-    root = jnp.sqrt(plan.sum(axis=0))
-    rounding = 8 * jnp.finfo(plan.dtype).eps
-    tolerance = jnp.maximum(tolerance, rounding)
+    """Conjugate gradients on the same Laplacian, scaled by the masses, and whether they ended.
 
-    def laplacian(v: Array) -> Array:
-        return (1 + damping) * v - divide(product(product(shares, divide(v, root)), plan), root)
+    The library solvers spend two more products on their start and their check, of about five.
+    """
+    root = jnp.sqrt(column_mass)
+    target = divide(rest, root)
+    sizes = jnp.abs(target).max(axis=0, keepdims=True)
+    target = divide(target, sizes)
 
-    def solve(target: Array) -> tuple[Array, Array]:
-        target = divide(target, root)
-        size = jnp.abs(target).max()
-        target = divide(target, size)
-        v, _ = cg(laplacian, target, 0 * target, tol=tolerance, maxiter=budget)  # pyright: ignore[reportArgumentType]
-        allowance = 2 * tolerance * jnp.linalg.norm(target) + rounding * jnp.linalg.norm(v)
-        return size * divide(v, root), jnp.linalg.norm(laplacian(v) - target) <= allowance
+    def squares(left: Array, right: Array) -> Array:
+        return jnp.sum(left * right, axis=0, keepdims=True)
 
-    v, solved = jax.vmap(solve, in_axes=1, out_axes=(1, 0))(rest)
-    return v, solved.all()
+    def step(state: tuple) -> tuple:
+        v, residual, direction, error, count = state
+        through = down(divide(across(plan, divide(direction, root)), row_mass), plan)
+        image = (1 + damping) * direction - divide(through, root)
+        length = jnp.where(error > goal, divide(error, squares(direction, image)), 0)
+        residual = residual - length * image
+        left = squares(residual, residual)
+        following = residual + divide(left, error) * direction
+        return v + length * direction, residual, following, left, count + 1
+
+    first = squares(target, target)
+    goal = jnp.maximum(tolerance, 8 * jnp.finfo(plan.dtype).eps) ** 2 * first
+    v, _, _, error, _ = while_loop(
+        lambda state: jnp.any(state[3] > goal) & (state[4] < budget),
+        step,
+        (jnp.zeros_like(target), target, target, first, 0),
+    )
+    return sizes * divide(v, root), jnp.all(error <= goal)

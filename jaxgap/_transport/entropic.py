@@ -17,6 +17,7 @@ from jaxgap._batching import map_problems
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats, as_numbers
 from jaxgap._loops import while_loop
+from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import additive_part
 from jaxgap._transport.scaling import anneal, finite, log_mass
@@ -35,11 +36,6 @@ class EntropicPlan(NamedTuple):
 
     def plan(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Float[Array, "n m"]:
         return a[:, None] * (jnp.exp(self.log_density) * b[None])
-
-
-def slope_only(values: Array) -> Array:
-    """Exactly zero, with the derivatives of `values`."""
-    return values - lax.stop_gradient(values)
 
 
 def as_epsilon(epsilon: Any) -> Float[Array, "..."] | None:

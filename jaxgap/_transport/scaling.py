@@ -11,17 +11,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._loops import while_loop
-from jaxgap._transport.additive import additive_part, divide
+from jaxgap._transport.additive import across, additive_part, divide
 from jaxgap._transport.costs import product
 from jaxgap._transport.observation import Observation
 
-_MAX_STEPS = 200
-# The most that one step moves a potential: cells that have underflowed stay negligible within it.
-_REACH = 25.0
+_MAX_STEPS, _MAX_SWEEPS = 200, 60
+# The most that a Newton step moves a potential.
+_REACH = 20.0
 _STEP_LENGTHS = 0.5 ** np.arange(8)
 _COOLING = 3.0
 
@@ -40,43 +39,63 @@ def rescale(
     b: Float[Array, " m"],
 ) -> Scaled:
     """Scale `exp(scores)`, which should be near the answer, until its margins are `a` and `b`."""
-    limits = jnp.finfo(scores.dtype)
-    tolerance = limits.eps**0.75
-    floor = limits.tiny / limits.eps**2
-
-    def measure(log_shares: Array) -> tuple[Array, Array]:
-        shares = jnp.exp(log_shares)
-        return shares, jnp.max(jnp.abs(product(a, shares) - b) / (b + floor), initial=0)
+    tolerance = jnp.finfo(scores.dtype).eps ** 0.75
 
     def step(state: tuple) -> tuple:
-        log_shares, potentials, shares, error, count = state
-        move = _newton_move(shares, a, b, error)
-        # One Sinkhorn sweep corrects the columns too light for the line search to notice.
-        arriving = product(divide(a, product(shares, jnp.exp(move))), shares)
-        move = jnp.clip(log_mass(b) - log_mass(arriving), move - _REACH, move + _REACH)
+        log_kernel, potentials, kernel, _, count = state
+        # The first sweeps start from the guess. Later ones correct the columns that are too light
+        # for the line search to notice.
+        move = lax.cond(count == 0, lambda: guess, lambda: _newton_move(kernel, a, b))
+        move, error = _sweep(kernel, a, b, move, tolerance)
+        # A longer move may have raised cells that the kernel had lost to underflow.
+        error = jnp.where(jnp.ptp(move) > 2 * _REACH, jnp.inf, error)
         # Absorbing each move keeps the next one small, so the margins can reach full precision.
-        log_shares = log_shares + move[None] - log_mass(product(shares, jnp.exp(move)))[:, None]
-        return log_shares, potentials + move, *measure(log_shares), count + 1
+        log_kernel = log_kernel + move[None] - log_mass(across(kernel, jnp.exp(move)))[:, None]
+        return log_kernel, potentials + move, jnp.exp(log_kernel), error, count + 1
 
+    # With a peak of 1 in every row and column, no sum of the kernel underflows.
     scores = jnp.where((a > 0)[:, None] & (b > 0)[None], scores, -jnp.inf)
-    scores = _normalise_rows(scores)
-    potentials = log_mass(b) - finite(logsumexp(scores + log_mass(a)[:, None], axis=0))
-    log_shares = _normalise_rows(scores + potentials[None])
+    scores = scores - finite(scores.max(axis=1, keepdims=True))
+    peaks = finite(scores.max(axis=0))
+    scores, guess = scores - peaks[None], jnp.maximum(peaks, -_REACH)
     log_shares, potentials, _, error, _ = while_loop(
         lambda state: (state[3] > tolerance) & (state[4] < _MAX_STEPS),
         step,
-        (log_shares, potentials, *measure(log_shares), 0),
+        (scores, -peaks, jnp.exp(scores), jnp.array(jnp.inf, a.dtype), 0),
     )
     return Scaled(log_shares + log_mass(a)[:, None], potentials, error <= tolerance)
 
 
-def _newton_move(shares: Array, a: Array, b: Array, error: Array) -> Array:
+def _error(arriving: Array, b: Array) -> Array:
+    """The worst relative miss of a column, leaving aside masses near underflow."""
+    limits = jnp.finfo(b.dtype)
+    return jnp.max(jnp.abs(arriving - b) / (b + limits.tiny / limits.eps**2))
+
+
+def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> tuple[Array, Array]:
+    """Sinkhorn's sweeps from a move of the potentials, while they gain more than Newton would."""
+
+    def step(state: tuple) -> tuple:
+        _, move, last_error, _, count = state
+        received = product(divide(a, across(kernel, jnp.exp(move))), kernel)
+        following = jnp.clip(log_mass(b) - log_mass(received), -2 * _REACH, 2 * _REACH)
+        error = _error(received * jnp.exp(move), b)
+        going = (count < 2) | ((error < 0.9 * last_error) & (count < _MAX_SWEEPS))
+        return move, following, error, going & (error > tolerance), count + 1
+
+    start = move, move, jnp.array(jnp.inf, a.dtype), True, 0
+    move, _, error, _, _ = while_loop(lambda state: state[3], step, start)
+    return move, error
+
+
+def _newton_move(shares: Array, a: Array, b: Array) -> Array:
     """A damped Newton step on the column potentials, cut to the length that gains the most."""
-    shortfall = (b - product(a, shares))[:, None]
+    arriving = product(a, shares)
+    error = _error(arriving, b)
     _, move = additive_part(
         a[:, None] * shares,
         jnp.zeros_like(a)[:, None],
-        shortfall,
+        (b - arriving)[:, None],
         damping=jnp.minimum(error, 1) / 1e4,
         tolerance=jnp.clip(error, 1e-3, 0.1),
     )
@@ -146,9 +165,3 @@ def finite(values: Array) -> Array:
 def log_mass(mass: Array) -> Array:
     """The logarithm, and zero where there is no mass."""
     return jnp.log(jnp.where(mass > 0, mass, 1))
-
-
-def _normalise_rows(scores: Array) -> Array:
-    # Two subtractions, since a large peak would swallow the digits of the logarithm.
-    scores = scores - finite(scores.max(axis=1, keepdims=True))
-    return scores - log_mass(jnp.exp(scores).sum(axis=1, keepdims=True))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats, batch_shape
+from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._transport.additive import divide
 from jaxgap._transport.entropic import (
@@ -17,7 +18,6 @@ from jaxgap._transport.entropic import (
     check_convergence,
     check_epsilon,
     entropic_value,
-    slope_only,
 )
 from jaxgap._trees import over_axes
 
