@@ -1,0 +1,132 @@
+"""Exact transport between any weights."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from jaxgap._assignment import match, simd
+from jaxgap._assignment.solve import DUAL_LIMIT
+from jaxgap._batching import map_problems
+from jaxgap._inputs import batch_shape
+from jaxgap._loops import while_loop
+from jaxgap._status import Status
+from jaxgap._transport import simplex
+
+# From this size, handing equal weights to the assignment solver repays compiling it too.
+ASSIGNMENT_SIZE = 256
+
+
+class ExactPlan(NamedTuple):
+    """A least-cost plan, with duals whose sums lie under the cost and meet it on the plan."""
+
+    plan: Float[Array, "*batch rows columns"]
+    row_duals: Float[Array, "*batch rows"]
+    column_duals: Float[Array, "*batch columns"]
+    status: Int32[Array, "*batch"]
+
+
+@jax.jit
+def exact_plan(
+    cost: Float[Array, "*batch rows columns"],
+    a: Float[Array, "*batch rows"],
+    b: Float[Array, "*batch columns"],
+) -> ExactPlan:
+    """Solve without gradients or errors. The weights are non-negative, with equal sums."""
+    batch = batch_shape(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
+    dtype, (n, m) = jnp.result_type(cost, a, b), cost.shape[-2:]
+    arrays = tuple(
+        jnp.broadcast_to(x.astype(dtype), batch + shape)
+        for x, shape in ((cost, (n, m)), (a, (n,)), (b, (m,)))
+    )
+    return map_problems(_solve, arrays, len(batch))
+
+
+def _solve(cost: Array, a: Array, b: Array) -> ExactPlan:
+    if len(a) != len(b) or len(a) < ASSIGNMENT_SIZE:
+        return _by_simplex(cost, a, b)
+    equal = (a[0] > 0) & (a == a[0]).all() & (b == b[0]).all()
+    return lax.cond(equal, _by_assignment, _by_simplex, cost, a, b)
+
+
+def _by_assignment(cost: Array, a: Array, _: Array) -> ExactPlan:
+    columns, *duals_and_status = match(cost)
+    return ExactPlan(jax.nn.one_hot(columns, len(a), dtype=a.dtype) * a[0], *duals_and_status)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) < np.inf, x, 0)
+
+
+def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
+    """A quick start is tried first, and a safe one if its duals cost too many digits."""
+    n, m = cost.shape
+    width, total = max(m, simd.LANES), jnp.where(a.sum() > 0, a.sum(), 1)
+    live = jnp.where((a > 0)[:, None] & (b > 0), cost, np.inf)
+    padded = jnp.pad(live, ((0, 0), (0, width - m)), constant_values=np.inf)
+
+    def by_node(rows: Array, columns: Array) -> Array:
+        return jnp.concatenate([jnp.pad(columns, (0, width - m)), rows, jnp.zeros(2, cost.dtype)])
+
+    mass = by_node(a, b) / total
+
+    def attempt(state: tuple) -> tuple:
+        safe = state[0] > 0
+        u = _finite((live - jnp.where(safe, 0, _finite(live).mean(0))).min(1))
+        v = _finite((live - u[:, None]).min(0))
+        slack = _finite(live - u[:, None] - v)
+        price = jnp.where(safe, jnp.where(slack > 0, slack, np.inf).min(), slack.mean())
+        # With no slack anywhere, any price will do that rounding does not hide.
+        level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * np.finfo(cost.dtype).tiny
+        price = jnp.where((price > 0) & (price < np.inf), price, level)
+        ceiling = (slack.max() + level) * (n + m)
+        tree, status = simd.as_one_function(
+            simplex.solve, padded, mass, by_node(u, v), price, ceiling
+        )
+        spent = jnp.where(tree.parent < width + n, tree.flow * abs(tree.cost), 0).sum()
+        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= DUAL_LIMIT * spent)
+        return state[0] + 1 + precise, tree.parent, tree.flow, tree.dual, status
+
+    blank = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
+    _, parent, flow, dual, status = while_loop(lambda state: state[0] < 2, attempt, blank)
+    node = jnp.arange(len(mass))
+    # Arcs to the root fall outside the plan, and are dropped.
+    cells = jnp.maximum(node, parent) - width, jnp.minimum(node, parent)
+    plan = jnp.zeros_like(cost).at[cells].add(flow * total, mode="drop")
+    found = ExactPlan(plan, dual[width : width + n], dual[:m], status)
+    left = jnp.where(parent == width + n, flow * total, 0)
+    left_rows, left_columns = left[width : width + n], left[:m]
+    overlooked = (left_rows >= a / 1024).any() | (left_columns >= b / 1024).any()
+
+    def attach(found: ExactPlan) -> ExactPlan:
+        found = _attach_rows(found, cost, a, left_rows, b > 0, b > 0)
+        return _turned(_attach_rows(_turned(found), cost.T, b, left_columns, a > 0, a >= 0))
+
+    return lax.cond(overlooked, attach, lambda found: found, found)
+
+
+def _turned(found: ExactPlan) -> ExactPlan:
+    return ExactPlan(found.plan.T, found.column_duals, found.row_duals, found.status)
+
+
+def _attach_rows(
+    found: ExactPlan, cost: Array, mass: Array, left: Array, takers: Array, priced: Array
+) -> ExactPlan:
+    """Send rows that are empty, or lighter than rounding, to their best column.
+
+    Only `takers` may receive mass, and the rows' duals must respect the `priced` columns.
+    """
+    plan, row_duals, column_duals, status = found
+    slack = jnp.where(priced & ~jnp.isnan(cost), cost - column_duals, np.inf)
+    offered = jnp.where(takers, slack, np.inf)
+    overlooked = left >= mass / 1024
+    stuck = (overlooked & (mass > 0) & (offered.min(1) == np.inf)).any()
+    return ExactPlan(
+        plan.at[jnp.arange(len(mass)), offered.argmin(1)].add(jnp.where(overlooked, left, 0)),
+        jnp.where(overlooked, _finite(slack.min(1)), row_duals),
+        column_duals,
+        jnp.where(stuck, np.int32(Status.INFEASIBLE), status),
+    )
