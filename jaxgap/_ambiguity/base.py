@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
+from jaxgap._ambiguity.sweep import stored, sweep
 from jaxgap._broadcast import broadcast
 from jaxgap._inputs import as_floats, batch_shape
-from jaxgap._loops import while_loop
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 
@@ -185,15 +185,6 @@ def held(tree: PyTree) -> PyTree:
     return eqx.combine(lax.stop_gradient(arrays), rest)
 
 
-def stored(values: Array) -> Array:
-    """`values`, which hold no NaN, computed only once so that they equal themselves.
-
-    XLA may recompute an array in each of its uses, rounded differently. A loop that never runs
-    prevents that on every version, which `optimization_barrier` does not on jax 0.10.
-    """
-    return while_loop(lambda x: jnp.isnan(x[(0,) * x.ndim]), jnp.zeros_like, values)
-
-
 @eqx.filter_jit
 def worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
     return _each_problem(_worst_case, ball, loss)
@@ -226,18 +217,19 @@ def _distance(
 
 
 def _normalised(name: str, weights: Array) -> tuple[Array, Check]:
-    total = jnp.where(weights >= 0, weights, jnp.nan).sum()
-    valid = (total > 0) & (total < jnp.inf)
+    total, least = sweep("sum min", lambda weights: (weights, weights), weights.ravel())
+    valid = (least >= 0) & (total > 0) & (total < jnp.inf)
     message = f"`{name}` must hold finite, non-negative weights or counts that are not all zero."
-    shares = jnp.where(valid, weights, 1) / jnp.where(valid, total, weights.size)
-    return shares, Check(~valid, Status.INVALID_INPUT, message)
+    weights = jnp.where(valid, weights, 1)
+    total = jnp.where(valid, total, weights.size) + slope_only(weights.sum())
+    return weights / total, Check(~valid, Status.INVALID_INPUT, message)
 
 
 def _centred(loss: Array, counted: Array | bool) -> tuple[Losses, Check]:
     """Move the losses towards zero, but not past it, which would round the small ones away."""
     seen = stored(lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss, jnp.inf)))
-    lowest = jnp.where(counted, seen, jnp.inf).min()
-    highest = jnp.where(counted, seen, -jnp.inf).max()
+    extremes = jnp.where(counted, seen, jnp.inf), jnp.where(counted, seen, -jnp.inf)
+    lowest, highest = sweep("min max", lambda *terms: terms, *map(jnp.ravel, extremes))
     valid = highest - lowest < jnp.inf
     lowest, highest = (jnp.where(valid & (lowest <= highest), end, 0) for end in (lowest, highest))
     centre = jnp.clip(0, lowest, highest)

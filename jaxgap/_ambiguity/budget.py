@@ -5,7 +5,7 @@ gives a tangent to the dual, so the search steps to where the tangents at its tw
 starts from the plans for `g = 0` and for every `g` beyond the last kink, which is the exact bracket.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._ambiguity.base import stored
 from jaxgap._ambiguity.search import Bracket, End, search
+from jaxgap._ambiguity.sweep import fold
 from jaxgap._loops import while_loop
+from jaxgap._transport.scaling import finite
 from jaxgap._trees import select
 
 # Numbers held at a time: few enough for a CPU's cache, or enough to fill an accelerator.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
-_CHUNK = 64
 
 
 class Rows(NamedTuple):
@@ -54,7 +54,7 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
     least_cost, dear, cheap = _update(
         lambda indices: _extremes(*rows.load(indices)), (p, blank, blank), None, rows.width
     )
-    floor = jnp.where(jnp.isfinite(least_cost), least_cost, 0)
+    floor = finite(least_cost)
     budget = jnp.maximum(radius - jnp.sum(p * floor), 0)
 
     def spent(moves: Moves) -> Array:
@@ -62,9 +62,7 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
 
     def best_at(price: Array, bracket: Bracket) -> Moves:
         def best(indices: Any) -> Moves:
-            cost, loss = rows.load(indices)
-            extra = cost - floor[indices][:, None]
-            return _pick(loss - price * extra, loss, extra)
+            return _best(*rows.load(indices), floor[indices], price)
 
         # A column that wins at both ends wins between them, so most rows soon need no more scans.
         low, high = bracket.low.found, bracket.high.found
@@ -98,35 +96,44 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
 
 def _extremes(cost: Array, loss: Array) -> tuple[Array, Moves, Moves]:
     """Each row's least cost, its cheapest move to the highest loss, and its best cheapest move."""
-    cost = stored(jnp.where(jnp.isnan(cost), -jnp.inf, cost))
-    least = cost.min(axis=1, keepdims=True)
-    extra = cost - least
-    highest = jnp.where(cost < jnp.inf, loss, -jnp.inf).max(axis=1, keepdims=True)
-    dear = _pick(jnp.where(loss == highest, -extra, -jnp.inf), loss, extra)
-    return least[:, 0], dear, _pick(jnp.where(extra == 0, loss, -jnp.inf), loss, extra)
+
+    def terms(cost: Array, loss: Array, column: Array) -> tuple[Array, ...]:
+        saving = jnp.where(jnp.isnan(cost), jnp.inf, -cost)
+        return jnp.where(cost < jnp.inf, loss, -jnp.inf), saving, column, saving, loss, column
+
+    def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        return _better(a[:3], b[:3], keys=2) + _better(a[3:], b[3:], keys=2)
+
+    found = fold(combine, [-jnp.inf, -jnp.inf, 0] * 2, terms, cost, loss, _columns(cost))
+    highest, saving, column, most_saved, cheap_loss, cheap_column = found
+    extra = jnp.where(column == cheap_column, 0, most_saved - saving)
+    dear = Moves(column, finite(highest), finite(extra))
+    return -most_saved, dear, Moves(cheap_column, finite(cheap_loss), jnp.zeros_like(extra))
 
 
-def _pick(score: Array, loss: Array, extra: Array) -> Moves:
-    column = _argmax(score)
-    loss, extra = (take(table, column) for table in (loss, extra))
-    return Moves(column, loss, jnp.where(jnp.isfinite(extra), extra, 0))
+def _best(cost: Array, loss: Array, floor: Array, price: Array) -> Moves:
+    def terms(cost: Array, loss: Array, column: Array, floor: Array) -> tuple[Array, ...]:
+        extra = jnp.where(cost < jnp.inf, cost - floor, jnp.inf)
+        return loss - price * extra, column, loss, extra
+
+    arrays = cost, loss, _columns(cost), floor[:, None]
+    _, column, loss, extra = fold(_better, [-jnp.inf, 0, 0, 0], terms, *arrays)
+    return Moves(column, loss, finite(extra))
+
+
+def _better(a: Sequence[Array], b: Sequence[Array], keys: int = 1) -> list[Array]:
+    """The tuple whose first entry is greater. With two keys, the second entry breaks a tie."""
+    wins = b[0] > a[0] if keys == 1 else (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] > a[1]))
+    return [lax.select(wins, y, x) for x, y in zip(a, b, strict=True)]
+
+
+def _columns(cost: Array) -> Int32[Array, "1 m"]:
+    return jnp.arange(cost.shape[1], dtype=jnp.int32)[None]
 
 
 def take(table: Float[Array, "#n m"], column: Int32[Array, " n"]) -> Float[Array, " n"]:
     """Each row's entry in its own column."""
     return jnp.take_along_axis(table, column[:, None], axis=1, mode="promise_in_bounds")[:, 0]
-
-
-def _argmax(score: Float[Array, "rows m"]) -> Int32[Array, " rows"]:
-    """A CPU vectorises `max` but not `argmax`, so find the best chunk of a long row first."""
-    rows, m = score.shape
-    if m <= 4 * _CHUNK:
-        return lax.argmax(score, 1, jnp.int32)
-    chunks = jnp.pad(score, ((0, 0), (0, -m % _CHUNK)), constant_values=-jnp.inf)
-    chunks = chunks.reshape(rows, -1, _CHUNK)
-    best = lax.argmax(chunks.max(axis=2), 1, jnp.int32)
-    within = lax.argmax(chunks[jnp.arange(rows), best], 1, jnp.int32)
-    return jnp.minimum(best * _CHUNK + within, m - 1)
 
 
 def _update(compute: Callable, old: Any, stale: Bool[Array, " n"] | None, width: int) -> Any:

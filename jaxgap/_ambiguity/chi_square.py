@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import as_nominal
 from jaxgap._ambiguity.search import Bracket, End, search
-from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt
+from jaxgap._ambiguity.smooth import Problem, SmoothSet, Summary, Tilt, summarise
 from jaxgap._inputs import as_floats
 
 
@@ -45,20 +45,21 @@ class ChiSquareAmbiguitySet(SmoothSet):
         On the points above a trial threshold the problem has a closed form. Its own threshold never
         passes the true one, so following it drops points until none is left to drop.
         """
-        p, loss, radius, top, known = problem
+        p, loss, radius, whole, known = problem
 
-        def probe(threshold: Array, _: Bracket | None) -> tuple[End, Array]:
-            kept = jnp.where(loss > threshold, p, 0)
-            mass, dropped = kept.sum(), jnp.where(loss > threshold, 0, p).sum()
-            mean, remainder, deviation = problem.moments(kept, mass)
-            slope = jnp.sqrt(radius * mass - dropped) / deviation
-            tilt = Tilt(2 * slope / mass, mean, 2 * (dropped - slope * remainder) / mass)
-            guess = mean + (remainder - 1 / slope)
-            return End(threshold, (tilt, guess)), (guess >= threshold) & (slope < jnp.inf)
+        def solve(threshold: Array, kept: Summary) -> tuple[End, Array]:
+            slope = jnp.sqrt(radius * kept.mass - kept.dropped) / kept.deviation
+            offset = 2 * (kept.dropped - slope * kept.remainder) / kept.mass
+            guess = kept.mean + (kept.remainder - 1 / slope)
+            trial = Tilt(2 * slope / kept.mass, kept.mean, offset), guess, guess < kept.lowest
+            return End(threshold, trial), (guess >= threshold) & (slope < jnp.inf)
+
+        def probe(threshold: Array, _: Bracket) -> tuple[End, Array]:
+            return solve(threshold, summarise(p, loss, threshold))
 
         def propose(bracket: Bracket) -> tuple[Array, Array]:
-            threshold, (_, guess) = bracket.low
-            return guess, known | (guess == threshold)
+            _, guess, none_to_drop = bracket.low.found
+            return guess, known | none_to_drop
 
-        low, _ = probe(jnp.full_like(top, -jnp.inf), None)
-        return search(probe, propose, Bracket(low, End(top, low.found))).low.found[0], None
+        low, _ = solve(jnp.full_like(radius, -jnp.inf), whole)
+        return search(probe, propose, Bracket(low, End(whole.top, low.found))).low.found[0], None

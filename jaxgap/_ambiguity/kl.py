@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._ambiguity.base import as_nominal
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
+from jaxgap._ambiguity.sweep import sweep
 from jaxgap._inputs import as_floats
 
 # Scores are measured from the mean loss while the highest stays under this, far from overflow.
@@ -52,19 +53,24 @@ class KLAmbiguitySet(SmoothSet):
         return jnp.exp(jnp.where(p > 0, score, jnp.minimum(score, ceiling)))
 
     def _search(self, problem: Problem) -> tuple[Tilt, None]:
-        p, loss, radius, top, known = problem
-        mean, _, deviation = problem.moments(p)
+        p, loss, radius, whole, known = problem
+        top, mean, deviation = whole.top, whole.mean, whole.deviation
         info = jnp.finfo(p.dtype)
 
         def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:
             # A small divergence is the difference of two sums that only `expm1` keeps accurate.
             gentle = steepness * (top - mean) < _HIGHEST_SCORE
             pivot = jnp.where(gentle, mean, top)
-            score = jnp.clip(steepness * (loss - pivot), -1000, _HIGHEST_SCORE)
-            total = jnp.sum(p * jnp.where(gentle, jnp.expm1(score), jnp.exp(score)))
+
+            def terms(p: Array, loss: Array) -> tuple[Array, Array, Array]:
+                score = jnp.clip(steepness * (loss - pivot), -1000, _HIGHEST_SCORE)
+                weighted = p * jnp.exp(score) * score
+                mass = p * jnp.where(gentle, jnp.expm1(score), jnp.exp(score))
+                return mass, weighted, weighted * score
+
+            total, *moments = sweep("sum sum sum", terms, p, loss)
             log_total = jnp.where(gentle, jnp.log1p(total), jnp.log(total))
-            weighted = p * jnp.exp(score) * score
-            first, second = (x.sum() / (total + gentle) for x in (weighted, weighted * score))
+            first, second = (moment / (total + gentle) for moment in moments)
             divergence = first - log_total
             guess = newton_in_logs(steepness, divergence, second - first**2, radius)
             close = jnp.abs(divergence - radius) <= 4 * info.eps * (radius + jnp.sqrt(second))

@@ -134,8 +134,8 @@ class PhiAmbiguitySet(SmoothSet):
         return _solve(probe, end(-far, jnp.zeros_like(p)), end(far, _ceiling(p)))[1]
 
     def _search(self, problem: Problem) -> tuple[Tilt, Array]:
-        p, loss, radius, top, known = problem
-        mean, _, deviation = problem.moments(p)
+        p, loss, radius, whole, known = problem
+        top, mean, deviation = whole.top, whole.mean, whole.deviation
         info = jnp.finfo(p.dtype)
 
         def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:

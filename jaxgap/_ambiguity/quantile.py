@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import Losses
 from jaxgap._ambiguity.search import Bracket, End, float_below, search
+from jaxgap._ambiguity.sweep import sweep
 from jaxgap._slopes import slope_only
 
 
@@ -56,13 +57,15 @@ def _bracket(p: Array, loss: Array, mass: Array, *ends: Array) -> Bracket:
         return _Tail(above, jnp.abs(logit(above) - logit(mass)))
 
     def probe(point: Array, bracket: Bracket) -> tuple[End, Array]:
-        beyond = loss > point
-        above = jnp.where(beyond, p, 0).sum()
-        below_root = above > mass
+        def terms(p: Array, loss: Array) -> tuple[Array, Array, Array]:
+            beyond = loss > point
+            nearest = jnp.where(beyond, loss, jnp.inf), jnp.where(beyond, -jnp.inf, loss)
+            return jnp.where(beyond, p, 0), *nearest
+
+        above, next_up, next_down = sweep("sum min max", terms, p, loss)
         # Nothing changes until the next loss on the root's side, so the end moves up to it.
-        nearest = jnp.where(beyond == below_root, jnp.where(beyond, -loss, loss), -jnp.inf).max()
-        point = jnp.where(below_root, float_below(-nearest), nearest)
-        return End(point, tail(above)), below_root
+        point = jnp.where(above > mass, float_below(next_up), next_down)
+        return End(point, tail(above)), above > mass
 
     def propose(bracket: Bracket) -> tuple[Array, Array]:
         low, high, _ = bracket

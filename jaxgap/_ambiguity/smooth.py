@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, held
+from jaxgap._ambiguity.sweep import sweep
 from jaxgap._envelope import envelope
 from jaxgap._slopes import slope_only
 from jaxgap._trees import select
@@ -27,25 +28,31 @@ class Tilt(NamedTuple):
     offset: Float[Array, ""]
 
 
+class Summary(NamedTuple):
+    """The losses of the points that have mass and lie above a threshold. Masses are of the whole.
+
+    Their mean is `mean + remainder`, which keeps its digits however small the deviation.
+    """
+
+    mass: Float[Array, ""]
+    dropped: Float[Array, ""]
+    lowest: Float[Array, ""]
+    top: Float[Array, ""]
+    top_mass: Float[Array, ""]
+    other_mass: Float[Array, ""]
+    mean: Float[Array, ""]
+    remainder: Float[Array, ""]
+    deviation: Float[Array, ""]
+
+
 class Problem(NamedTuple):
     """What a search works on. It may stop at once where the answer is `known` to be an extreme."""
 
     p: Float[Array, " n"]
     loss: Float[Array, " n"]
     radius: Float[Array, ""]
-    top: Float[Array, ""]
+    whole: Summary
     known: Bool[Array, ""]
-
-    def moments(
-        self, p: Float[Array, " n"], total: Array | float = 1
-    ) -> tuple[Array, Array, Array]:
-        """The mean loss as a float and a remainder, and the standard deviation, at any scale."""
-        mean = jnp.sum(p * self.loss) / total
-        floor = jnp.maximum(jnp.finfo(p.dtype).eps * jnp.abs(mean), jnp.finfo(p.dtype).tiny)
-        unit = jnp.maximum(self.top - mean, floor)
-        deviation = jnp.where(p > 0, self.loss - mean, 0) / unit
-        first, second = jnp.sum(p * deviation) / total, jnp.sum(p * deviation * deviation) / total
-        return mean, unit * first, unit * jnp.sqrt(second - first**2)
 
 
 class _Saddle(NamedTuple):
@@ -92,15 +99,15 @@ class SmoothSet(AmbiguitySet):
         return Solution(value, p * saddle.ratio, saddle.multiplier)
 
     def _saddle(self, p: Array, loss: Array) -> _Saddle:
-        top = lax.stop_gradient(jnp.where(p > 0, loss, -jnp.inf).max())
-        at_top = loss == top
-        top_mass, other_mass = jnp.where(at_top, p, 0).sum(), jnp.where(at_top, 0, p).sum()
+        whole = summarise(*lax.stop_gradient((p, loss)))
+        top, other_mass, at_top = whole.top, whole.other_mass, loss == whole.top
+        top_mass = whole.top_mass + slope_only(jnp.where(at_top, p, 0).sum())
         # The divergence of the distribution that has all its mass on the highest loss.
         phi = self._phi(jnp.stack([1 + other_mass / top_mass, jnp.zeros_like(top)]))
         saturated = (other_mass == 0) | (self.radius >= top_mass * phi[0] + other_mass * phi[1])
         known = saturated | (self.radius == 0)
 
-        tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, top, known))))
+        tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, whole, known))))
         tilt = select(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
         extreme = _Saddle(
             jnp.where(saturated, at_top / top_mass, 1), top, jnp.where(saturated, 0, top + jnp.inf)
@@ -131,6 +138,26 @@ class SmoothSet(AmbiguitySet):
         rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
         limit = self.radius + rounding * (self.radius + jnp.sqrt(self.radius) + rounding)
         return Distance(jnp.where(jnp.any((p == 0) & (q > 0)), jnp.inf, total), limit)
+
+
+def summarise(p: Array, loss: Array, threshold: Array | float = -jnp.inf) -> Summary:
+    def extent(p: Array, loss: Array) -> tuple[Array, ...]:
+        kept = (p > 0) & (loss > threshold)
+        ends = jnp.where(kept, loss, jnp.inf), jnp.where(kept, loss, -jnp.inf)
+        return jnp.where(kept, p, 0), jnp.where(kept, 0, p), jnp.where(kept, p * loss, 0), *ends
+
+    mass, dropped, total, lowest, top = sweep("sum sum sum min max", extent, p, loss)
+    mean, info = total / mass, jnp.finfo(p.dtype)
+    # In this unit no square overflows or underflows, whatever the scale of the losses.
+    unit = jnp.maximum(top - mean, jnp.maximum(info.eps * jnp.abs(mean), info.tiny))
+
+    def spread(p: Array, loss: Array) -> tuple[Array, ...]:
+        step = jnp.where((p > 0) & (loss > threshold), loss - mean, 0) * (1 / unit)
+        return p * step, p * step * step, jnp.where(loss == top, p, 0), jnp.where(loss == top, 0, p)
+
+    first, second, *masses = sweep("sum sum sum sum", spread, p, loss)
+    deviation = unit * jnp.sqrt(second / mass - (first / mass) ** 2)
+    return Summary(mass, dropped, lowest, top, *masses, mean, unit * first / mass, deviation)
 
 
 def newton_in_logs(steepness: Array, divergence: Array, slope: Array, radius: Array) -> Array:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, as_nominal
 from jaxgap._ambiguity.quantile import split
+from jaxgap._ambiguity.sweep import sweep
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats
 from jaxgap._slopes import slope_only
@@ -49,11 +50,11 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
         def solve() -> _Transfer:
             cut = split(p, losses, 1 - radius, radius)
             at_top = (losses.values == losses.highest).astype(p.dtype)
-            spread = at_top / at_top.sum()
+            tops, movable = sweep("sum sum", lambda p, top: (top, p * (1 - top)), p, at_top)
+            movable, spread = movable + slope_only(jnp.sum(p * (1 - at_top))), at_top / tops
             top = losses.highest + slope_only(jnp.sum(spread * losses.values))
             emptied = (cut.threshold == losses.highest) | (radius == 1)
-            kept = jnp.where(emptied, at_top, cut.upper)
-            moved = jnp.where(emptied, jnp.sum(p * (1 - at_top)), radius)
+            kept, moved = jnp.where(emptied, at_top, cut.upper), jnp.where(emptied, movable, radius)
             threshold = jnp.where(emptied, top, cut.threshold)
             return _Transfer(kept, moved * spread, threshold, top - threshold)
 

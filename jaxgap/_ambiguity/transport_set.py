@@ -13,6 +13,7 @@ from jaxgap._envelope import envelope
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.entropic import as_epsilon
+from jaxgap._transport.scaling import finite
 from jaxgap._transport.transport import solve_transport
 
 _INVALID = "`cost` holds NaN or -inf. Use +inf to forbid a move."
@@ -69,7 +70,7 @@ class TransportSet(AmbiguitySet):
         bought = held(spend(ball._rows(fixed_loss), fixed_p, ball.radius))
         columns = bought.dear.column, bought.cheap.column
         dear_loss, cheap_loss = (take(jnp.atleast_2d(losses.values), column) for column in columns)
-        dear_cost, cheap_cost = (_finite(self._moved(column)) for column in columns)
+        dear_cost, cheap_cost = (finite(self._moved(column)) for column in columns)
         gain, extra = dear_loss - cheap_loss, dear_cost - cheap_cost
 
         def unspent(share: Array) -> Array:
@@ -111,10 +112,6 @@ class TransportSet(AmbiguitySet):
         reach = jnp.fmin(jnp.sum(jnp.abs(duals), where=jnp.concatenate([p, q]) > 0), dearest)
         limit = self.radius + ROUNDINGS * jnp.finfo(p.dtype).eps * (self.radius + reach)
         return Distance(jnp.where(out_of_reach, jnp.inf, value), limit, tuple(checks))
-
-
-def _finite(costs: Array) -> Array:
-    return jnp.where(jnp.isfinite(costs), costs, 0)
 
 
 def _checks(bought: Purchase, p: Array, radius: Array) -> tuple[Check, ...]:
