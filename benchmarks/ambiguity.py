@@ -78,6 +78,18 @@ def time_ours(ball, loss):
     return seconds, float(value)
 
 
+def time_in_loop(make, p, loss, radius, count=20):
+    """Seconds a problem when one compiled call solves many in turn, as a training loop does."""
+
+    def solve(problem):
+        return jax.value_and_grad(make(problem[0], radius).worst_case_expectation)(problem[1])
+
+    run = jax.jit(lambda problems: jax.lax.map(solve, problems))
+    problems = jax.device_put([np.stack([np.roll(x, k) for k in range(count)]) for x in (p, loss)])
+    run(problems)
+    return time_best(lambda: run(problems), 0.1)[0] / count
+
+
 def time_optora(optora, name, arrays, radius, loss, value):
     """Seconds and the relative error, or None twice where optora has no such set."""
     if not hasattr(optora, name):
@@ -119,7 +131,8 @@ def divergence_rows(optora, radius=0.1):
             np.testing.assert_allclose(value, expected, rtol=1e-3)
             theirs, error = time_optora(optora, name, [p], radius, loss, value)
             fastest = min(numpy, theirs or np.inf)
-            yield label, n, *map(milliseconds, (ours, numpy, theirs)), error, fastest / ours
+            looped = fastest / time_in_loop(getattr(jg, name), p, loss, radius) if n < 10**4 else None
+            yield label, n, *map(milliseconds, (ours, numpy, theirs)), error, fastest / ours, looped
 
 
 def wasserstein_rows(optora, radius=0.05):
@@ -168,7 +181,7 @@ def main(parts):
     optora = peer("optora") if parts != ["points"] else None
     if "divergences" in parts:
         header = ["Set", "n", "jaxgap ms", "NumPy ms", "optora ms", "optora's error", "Speed-up"]
-        print_table(header, divergence_rows(optora))
+        print_table([*header, "Inside a compiled loop"], divergence_rows(optora))
     if "wasserstein" in parts:
         header = ["Wasserstein, n", "jaxgap ms", "optora ms", "optora's error", "Speed-up"]
         print_table(header, wasserstein_rows(optora))

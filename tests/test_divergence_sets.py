@@ -192,7 +192,7 @@ def test_any_phi(dtype):
         return ball, ball.worst_case(loss.astype(dtype))
 
     def dual(discount):
-        """Power divergences have the dual: a level, less a power mean of its lead over the losses."""
+        """A power divergence's dual is a level, less a power mean of its lead over the losses."""
 
         def solve(p, loss, radius):
             def bound(log_lead):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
@@ -36,7 +37,7 @@ class WorstCase(eqx.Module):
         multiplier: The slope of the value in the radius. For CVaR it is the value at risk.
         status: A `Status` for each problem.
         plan: For a Wasserstein set, how the mass moves: row `i` sends the share `plan.weight[i]`
-            of its mass to `plan.columns[i, 0]` and the rest to `plan.columns[i, 1]`. Otherwise None.
+            of its mass to `plan.columns[i, 0]`, and the rest to `plan.columns[i, 1]`. Else None.
 
     Examples:
         >>> worst = jg.TotalVariationAmbiguitySet([1, 1], 0.25).worst_case([0, 2])
@@ -185,12 +186,18 @@ def held(tree: PyTree) -> PyTree:
     return eqx.combine(lax.stop_gradient(arrays), rest)
 
 
-@eqx.filter_jit
+def _compiled(function: Callable) -> Callable:
+    """`filter_jit` takes a network's activations, but is several times slower to call."""
+    plain, filtered = jax.jit(function), eqx.filter_jit(function)
+    return lambda *args: (plain if all(map(eqx.is_array, jax.tree.leaves(args))) else filtered)(*args)
+
+
+@_compiled
 def worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
     return _each_problem(_worst_case, ball, loss)
 
 
-@eqx.filter_jit
+@_compiled
 def _distances(ball: AmbiguitySet, q: Array, options: dict) -> tuple[Distance, list[Check]]:
     return _each_problem(partial(_distance, **options), ball, q)
 

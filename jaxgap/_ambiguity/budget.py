@@ -2,7 +2,7 @@
 
 At the price `g` each row goes to the column with the highest `loss - g * cost`. Every such plan
 gives a tangent to the dual, so the search steps to where the tangents at its two ends cross. It
-starts from the plans for `g = 0` and for every `g` beyond the last kink, which is the exact bracket.
+starts from the plans for `g = 0` and for every `g` beyond the last kink, the exact bracket.
 """
 
 from collections.abc import Callable, Sequence

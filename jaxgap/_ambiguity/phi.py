@@ -31,9 +31,10 @@ class _Trial(NamedTuple):
 
 
 class PhiAmbiguitySet(SmoothSet):
-    r"""The distributions on the nominal's support with $\sum_i p_i \phi(q_i / p_i) \le \text{radius}$.
+    r"""The distributions with $\sum_i p_i \phi(q_i / p_i) \le \text{radius}$.
 
-    It needs no conjugate, and pays for that in time: prefer a named set where there is one.
+    Mass stays on the nominal's support. The set needs no conjugate, and pays for that in time:
+    prefer a named set where there is one.
 
     Attributes:
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.

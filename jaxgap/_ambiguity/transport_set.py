@@ -19,8 +19,8 @@ from jaxgap._transport.transport import solve_transport
 _INVALID = "`cost` holds NaN or -inf. Use +inf to forbid a move."
 _STRANDED = "The set is empty: a point with nominal mass has every move forbidden."
 _EMPTY = (
-    "The set is empty: `radius` is {radius:g}, but even the cheapest moves cost {least:g}, which is "
-    "the least feasible radius."
+    "The set is empty: `radius` is {radius:g}, but even the cheapest moves cost {least:g}, which "
+    "is the least feasible radius."
 )
 
 

@@ -21,9 +21,9 @@ _MOST_CELLS = 2**28
 class WassersteinAmbiguitySet(TransportSet):
     r"""The distributions that the nominal reaches at a transport cost of at most `radius`.
 
-    The worst case is the maximum of $\sum_{ij} P_{ij} \ell_j$ over plans $P \ge 0$ with row sums $p$
-    and $\sum_{ij} P_{ij} C_{ij} \le \text{radius}$. The radius is in the unit of the cost: for a
-    squared distance it bounds the square of the type-2 Wasserstein distance.
+    The worst case is the maximum of $\sum_{ij} P_{ij} \ell_j$ over plans $P \ge 0$ with row sums
+    $p$ and $\sum_{ij} P_{ij} C_{ij} \le \text{radius}$. The radius is in the unit of the cost: for
+    a squared distance it bounds the square of the type-2 Wasserstein distance.
 
     Attributes:
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
