@@ -131,7 +131,9 @@ def divergence_rows(optora, radius=0.1):
             np.testing.assert_allclose(value, expected, rtol=1e-3)
             theirs, error = time_optora(optora, name, [p], radius, loss, value)
             fastest = min(numpy, theirs or np.inf)
-            looped = fastest / time_in_loop(getattr(jg, name), p, loss, radius) if n < 10**4 else None
+            looped = (
+                fastest / time_in_loop(getattr(jg, name), p, loss, radius) if n < 10**4 else None
+            )
             yield label, n, *map(milliseconds, (ours, numpy, theirs)), error, fastest / ours, looped
 
 

@@ -189,7 +189,9 @@ def held(tree: PyTree) -> PyTree:
 def _compiled(function: Callable) -> Callable:
     """`filter_jit` takes a network's activations, but is several times slower to call."""
     plain, filtered = jax.jit(function), eqx.filter_jit(function)
-    return lambda *args: (plain if all(map(eqx.is_array, jax.tree.leaves(args))) else filtered)(*args)
+    return lambda *args: (plain if all(map(eqx.is_array, jax.tree.leaves(args))) else filtered)(
+        *args
+    )
 
 
 @_compiled

@@ -155,9 +155,10 @@ def summarise(p: Array, loss: Array, threshold: Array | float = -jnp.inf) -> Sum
         step = jnp.where((p > 0) & (loss > threshold), loss - mean, 0) * (1 / unit)
         return p * step, p * step * step, jnp.where(loss == top, p, 0), jnp.where(loss == top, 0, p)
 
-    first, second, *masses = sweep("sum sum sum sum", spread, p, loss)
+    first, second, top_mass, other_mass = sweep("sum sum sum sum", spread, p, loss)
     deviation = unit * jnp.sqrt(second / mass - (first / mass) ** 2)
-    return Summary(mass, dropped, lowest, top, *masses, mean, unit * first / mass, deviation)
+    remainder = unit * first / mass
+    return Summary(mass, dropped, lowest, top, top_mass, other_mass, mean, remainder, deviation)
 
 
 def newton_in_logs(steepness: Array, divergence: Array, slope: Array, radius: Array) -> Array:

@@ -30,7 +30,10 @@ def sweep(kinds: str, terms: Callable[..., Sequence[Array]], *arrays: Array) -> 
 
 
 def fold(
-    combine: Callable, identity: Sequence[Any], terms: Callable[..., Sequence[Array]], *arrays: Array
+    combine: Callable,
+    identity: Sequence[Any],
+    terms: Callable[..., Sequence[Array]],
+    *arrays: Array,
 ) -> Sequence[Array]:
     """Reduce the elementwise `terms(*arrays)` over the last axis. `combine` joins two tuples.
 

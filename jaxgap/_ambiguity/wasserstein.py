@@ -1,5 +1,6 @@
 """Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -10,9 +11,9 @@ from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import TransportSet
 from jaxgap._inputs import as_floats
-from jaxgap._transport.costs import CostModel, as_callable
+from jaxgap._transport.costs import CostModel, as_callable, pair_cost
 from jaxgap._transport.pairs import as_points
-from jaxgap._transport.pricing import cost_row, paired_costs
+from jaxgap._transport.pricing import paired_costs
 
 # `divergence` between points stores their cost matrix, which `worst_case` never does.
 _MOST_CELLS = 2**28
@@ -69,11 +70,11 @@ class WassersteinAmbiguitySet(TransportSet):
             0.75
         """
         return PointSet(
-            as_nominal(nominal),
-            as_points("points", points),
-            as_callable("cost", cost),
-            as_floats("radius", radius),
-            None if targets is None else as_points("targets", targets),
+            nominal=as_nominal(nominal),
+            points=as_points("points", points),
+            cost=as_callable("cost", cost),
+            radius=as_floats("radius", radius),
+            targets=None if targets is None else as_points("targets", targets),
         )
 
     @staticmethod
@@ -134,8 +135,13 @@ class PointSet(TransportSet):
         return self.points if self.targets is None else self.targets
 
     def _costs(self, x: Array, y: Array) -> Array:
-        # One matrix product would be faster, but would not put a point at exactly 0 from itself.
-        return jax.vmap(lambda point: cost_row(self.cost, point, y))(x).astype(x.dtype)
+        """By the model's own formula: a matrix product would not put a point at 0 from itself."""
+        # With the coordinates leading, XLA sums over them several times faster.
+        pairs = (
+            jnp.broadcast_to(side, (len(side), len(x), len(y)))
+            for side in (x.T[:, :, None], y.T[:, None, :])
+        )
+        return jax.vmap(jax.vmap(partial(pair_cost, self.cost), 1), 1)(*pairs).astype(x.dtype)
 
     def _size(self, loss: Array) -> int:
         return len(self.points)
