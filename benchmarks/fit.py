@@ -13,7 +13,7 @@ import jaxgap as jg
 from benchmarks.harness import hardware, print_table, time_best, time_once
 
 DIMENSION = 5
-STEP_SIZES = (0.01, 0.003, 0.03, 0.001)
+STEP_SIZES = (0.03, 0.01, 0.1, 0.003)
 MOST_ADAM_STEPS = 400
 THREADS = ThreadPoolExecutor(2)
 

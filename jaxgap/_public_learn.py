@@ -1,4 +1,5 @@
 from jaxgap import datasets
+from jaxgap._analysis.stability import Stability, stability
 from jaxgap._learning.constraints import project_metric, reference_projection
 from jaxgap._learning.fit import fit
 from jaxgap._learning.minimize import Minimum, minimize
@@ -19,6 +20,7 @@ __all__ = [
     "MahalanobisCost",
     "Minimum",
     "Pairs",
+    "Stability",
     "datasets",
     "fit",
     "host_solver",
@@ -29,5 +31,6 @@ __all__ = [
     "project_metric",
     "reference_projection",
     "relative_gap",
+    "stability",
     "transport_gap",
 ]

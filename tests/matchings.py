@@ -38,10 +38,11 @@ def chance_of(allowed):
     return plan / len(plan)
 
 
-def least_gap(features, bounds=(None, None), allowed=None, fixed=None):
+def least_gap(features, bounds=(-np.inf, np.inf), allowed=None, fixed=None, heading=None, gap=None):
     """The least pooled gap of `features[g] @ theta`, as one linear programme in theta and duals.
 
-    The scale is set by `fixed @ theta == 1`, or else by a saving of 1 on pairing at random.
+    The scale is set by `fixed @ theta == 1`, or else by a saving of 1 on pairing at random. With a
+    `heading`, the answer is instead the least `heading @ theta` whose gap is at most `gap`.
     """
     allowed = allowed or [np.ones(table.shape[:2], bool) for table in features]
     count = sum(map(len, features))
@@ -55,10 +56,15 @@ def least_gap(features, bounds=(None, None), allowed=None, fixed=None):
         identity = sparse.eye_array(len(cells), format="csr")
         duals.append(sparse.hstack([identity[rows], identity[columns]]))
     prices = np.vstack([table[cells] for table, cells in zip(features, allowed, strict=True)])
+    objective = np.r_[seen, np.full(2 * count, -1 / count)]
+    rows, limits = sparse.hstack([-prices, sparse.block_diag(duals)]), np.zeros(len(prices))
+    if heading is not None:
+        rows, limits = sparse.vstack([rows, objective[None]]), np.append(limits, gap)
+        objective = np.r_[heading, np.zeros(2 * count)]
     return linprog(
-        np.r_[seen, np.full(2 * count, -1 / count)],
-        A_ub=sparse.hstack([-prices, sparse.block_diag(duals)]),
-        b_ub=np.zeros(len(prices)),
+        objective,
+        A_ub=rows,
+        b_ub=limits,
         A_eq=np.r_[fixed, np.zeros(2 * count)][None],
         b_eq=[1],
         bounds=[*np.broadcast_to(bounds, (len(seen), 2))] + [(None, None)] * 2 * count,

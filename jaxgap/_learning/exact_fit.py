@@ -47,7 +47,7 @@ _BAD_START = (
 )
 
 
-class _Sample(eqx.Module):
+class Sample(eqx.Module):
     """The observations along one axis, with what is worked out once for each."""
 
     observed: Observation
@@ -56,7 +56,7 @@ class _Sample(eqx.Module):
     chance: Float[Array, "g n m"] | None
 
 
-class _Objective(eqx.Module):
+class Objective(eqx.Module):
     """The loss of a `Problem`. Its parameters are a point of `frame`, or else the cost's arrays."""
 
     frame: Frame | None
@@ -66,7 +66,7 @@ class _Objective(eqx.Module):
     def cost(self, params: PyTree) -> CostModel:
         return eqx.combine(params, self.rest) if self.frame is None else self.frame.cost(params)
 
-    def __call__(self, params: PyTree, sample: _Sample, _: Any, duals: Any) -> tuple[Array, Any]:
+    def __call__(self, params: PyTree, sample: Sample, _: Any, duals: Any) -> tuple[Array, Any]:
         cost = self.cost(params)
         gaps = exact_gaps(cost, sample.observed, duals)
         values = nan_unless_ok(gaps.values, status_of(gaps.checks))
@@ -96,7 +96,7 @@ def exact_fit(
     progress: bool,
 ) -> tuple[Fit, list[Check]]:
     """`fit` with `epsilon=0`, on arguments that it has converted. Never raises on values."""
-    objective, sample, start, duals, checks = _prepare(
+    objective, sample, start, duals, checks = prepare(
         cost, observed, weights, normalization, bounds, ambiguity
     )
     batch_size, key = minibatches(sample, batch_size, key)
@@ -124,14 +124,15 @@ def over_observations(ball: Any, shares: Float[Array, " g"]) -> tuple[AmbiguityS
 
 
 @eqx.filter_jit
-def _prepare(
+def prepare(
     cost: CostModel,
     observed: Observation,
     weights: Array | None,
     normalization: Normalization,
     bounds: Any,
     ambiguity: Any,
-) -> tuple[_Objective, _Sample, PyTree, Array, list[Check]]:
+) -> tuple[Objective, Sample, PyTree, Array, list[Check]]:
+    """The loss and its data, where to start, cold duals, and what rules a fit out."""
     observed, shares, checks = pool_along_one_axis(observed, weights)
     if ambiguity is not None:
         ambiguity, faults = over_observations(ambiguity, shares)
@@ -140,22 +141,22 @@ def _prepare(
         values = parameters_of(cost)
         cost = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
         frame, start, obstacles = build_frame(cost, observed, shares, normalization, bounds)
-        objective, chance, checks = _Objective(frame, None, ambiguity), None, checks + obstacles
+        objective, chance, checks = Objective(frame, None, ambiguity), None, checks + obstacles
     else:
         start, rest = eqx.partition(cost, eqx.is_inexact_array)
-        objective = _Objective(None, rest, ambiguity)
+        objective = Objective(None, rest, ambiguity)
         chance = None if observed.allowed is None else jax.vmap(chance_plan)(observed)
     # A start of NaN ends the loop at its first step.
     start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
     # Made where the observations lie, as the duals that replace them will be.
     duals = map_problems(lambda one: one.margins()[1] * jnp.nan, (observed,), 1)
-    return objective, _Sample(observed, shares * len(shares), chance), start, duals, checks
+    return objective, Sample(observed, shares * len(shares), chance), start, duals, checks
 
 
 @eqx.filter_jit
 def _conclude(
-    objective: _Objective,
-    sample: _Sample,
+    objective: Objective,
+    sample: Sample,
     start: PyTree,
     run: Descent,
     checks: list[Check],
