@@ -61,6 +61,15 @@ def test_the_l1_path_finds_the_support_of_a_sparse_bilinear_cost():
     np.testing.assert_allclose(path.cost.matrix[3], path.cost.matrix[1], atol=1e-3)
 
 
+def test_a_feature_that_every_match_respects_runs_to_infinity():
+    rng = np.random.default_rng(0)
+    sex, x, y = rng.random((200, 1)) < 0.3, rng.normal(size=(200, 1)), rng.normal(size=(200, 1))
+    start = jg.BilinearCost(np.zeros((2, 2)))
+    for pairs in jg.Pairs(np.c_[sex, x], np.c_[sex, x + y]), jg.Pairs(np.c_[x, y], np.c_[x, y]):
+        with pytest.raises(jg.SolveError, match=r"matrix\[0, 0\].* runs to infinity"):
+            jg.fit(start, pairs, epsilon=1.0)
+
+
 def test_every_form_of_the_features_gives_the_same_sums(monkeypatch):
     rng = np.random.default_rng(0)
     pairs, cost = noisy_pairs(rng, (2, 7), MATRIX), jg.MahalanobisCost(np.eye(2))

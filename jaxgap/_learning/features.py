@@ -20,8 +20,6 @@ from jaxgap._transport.additive import additive_part
 
 # Features are made and summed this many numbers at a time.
 BLOCK_ENTRIES = 2**21
-# Data rarely hold more than six digits, even in float64.
-_RESOLUTION = 1e-6
 
 Cells = Float[Array, "g n m"]
 RowSums, ColumnSums = Float[Array, "g n p"], Float[Array, "g m p"]
@@ -63,9 +61,9 @@ class Features(eqx.Module):
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         """The weighted sum of the outer products."""
 
-    def noise(self, weights: Cells) -> Float[Array, " p"] | float:
-        """How much of the diagonal of `gram` may be rounding, if peaks and total weight are 1."""
-        return _RESOLUTION**2
+    def rounding(self, weights: Cells) -> Float[Array, " p"] | float:
+        """How much cancellation may have changed the diagonal of `gram`."""
+        return 0.0
 
     def total(self, weights: Cells) -> Float[Array, " p"]:
         """The weighted sum over all cells."""
@@ -224,11 +222,9 @@ class Products(Features):
         cross = contract("gnp,gnq->pq", self.u, rows) + contract("gmp,gmq->pq", self.v, columns)
         return square - cross - cross.T
 
-    def noise(self, weights: Cells) -> Float[Array, " p"]:
-        # Here `gram` is a difference of squares, which loses half the digits.
-        squares = contract("gnd,gnm,gme->de", self.x**2, weights, self.y**2)
-        rounding = 30 * jnp.finfo(squares.dtype).eps
-        return _RESOLUTION**2 + rounding * contract("de,dep->p", squares, self.basis**2)
+    def rounding(self, weights: Cells) -> Float[Array, " p"]:
+        squares = contract("gnd,gne->de", self.x**2, contract("gnm,gme->gne", weights, self.y**2))
+        return 30 * jnp.finfo(squares.dtype).eps * contract("de,dep->p", squares, self.basis**2)
 
     def _product_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
         rows = self.x[..., None] * contract("gnm,gme->gne", weights, self.y)[..., None, :]

@@ -18,7 +18,7 @@ _COLLINEAR = (
 
 
 class Spread(NamedTuple):
-    """The features' Gram matrix with every cell weighing the same, and its rounding."""
+    """A Gram matrix of features less u_i + v_j, and how much of its diagonal may be rounding."""
 
     gram: Float[Array, "p p"]
     noise: Float[Array, " p"]

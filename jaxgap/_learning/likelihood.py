@@ -32,6 +32,8 @@ Loss = Literal["entropic", "swap"]
 
 # Logits this close count as equal.
 _TIE = 1e-5
+# Data rarely hold more than six digits, even in float64.
+_RESOLUTION = 1e-6
 # A fit holds about twenty numbers a cell, and factorises a matrix of the parameters each step.
 _MOST_CELLS, _MOST_PARAMETERS = 2**27, 4096
 
@@ -140,6 +142,7 @@ class Model(NamedTuple):
     likelihood: Likelihood
     logits: Cells
     units: Float[Array, " p"]
+    # With every cell weighing the same.
     spread: Spread
     # Whether the logits were found.
     converged: Bool[Array, ""]
@@ -158,6 +161,11 @@ def choose_loss(observed: Observation, loss: str | None) -> Loss:
     return loss
 
 
+def count_cells(cost: Linear, observed: Observation) -> int:
+    """The cells of observations along one axis. It raises if the model does not suit them."""
+    return jax.eval_shape(jax.vmap(lambda one: one.costs(cost)), observed).size
+
+
 def line_up(
     cost: Linear, observed: Observation, weights: Array | None
 ) -> tuple[Linear, Observation, Float[Array, " g"], list[Check]]:
@@ -167,7 +175,7 @@ def line_up(
     dtype = jnp.result_type(
         values, shares, *jax.tree.leaves(eqx.filter(observed, eqx.is_inexact_array))
     )
-    cells = jax.eval_shape(jax.vmap(lambda one: one.costs(cost)), observed).size
+    cells = count_cells(cost, observed)
     if cells > _MOST_CELLS or values.size > _MOST_PARAMETERS:
         raise ValueError(
             f"With `epsilon > 0` the limits are {_MOST_CELLS:,} cells and {_MOST_PARAMETERS:,} "
@@ -231,7 +239,7 @@ def _centred(features: Features, passes: int) -> Features:
 def _spread(features: Features) -> Spread:
     even = _even_weights(features)
     gram = features.gram(even)
-    return Spread(gram, features.noise(even) + jnp.zeros(len(gram), gram.dtype))
+    return Spread(gram, features.rounding(even) + jnp.full(len(gram), _RESOLUTION**2, gram.dtype))
 
 
 def _even_weights(features: Features) -> Cells:

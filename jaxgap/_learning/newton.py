@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._learning.features import Cells, Features
+from jaxgap._learning.identification import Spread
 from jaxgap._learning.likelihood import Expansion, Model
 from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
@@ -35,6 +36,7 @@ class Search(NamedTuple):
     features: Features
     value: Float[Array, ""]
     gradient: Vector
+    curvature: Spread
     target: Vector
     # How the logits move on the way to `target`.
     change: Cells
@@ -68,6 +70,7 @@ def begin_search(model: Model, point: Vector) -> Search:
         features=eqx.filter(model.likelihood.features, eqx.is_array),
         value=far,
         gradient=jnp.zeros_like(point),
+        curvature=model.spread,
         target=point,
         change=jnp.zeros_like(model.logits),
         residual=far,
@@ -85,8 +88,9 @@ class NewtonLoss(eqx.Module):
     """
 
     model: Model
-    # Where the model was built.
+    # The parameters nearest to zero, and their logits up to u_i + v_j.
     origin: Vector
+    origin_logits: Cells | Float[Array, ""]
     restraints: Restraints
     epsilon: Float[Array, ""]
 
@@ -117,13 +121,16 @@ class NewtonLoss(eqx.Module):
         """Expand the loss at the search's point, take the next target, and judge the step to it."""
         point, logits, expansion = search.point, search.logits, self.expand(search)
         gradient, hessian = expansion.gradient(), expansion.hessian()
-        target = minimise_quadratic(point, gradient, hessian, self.restraints)
+        # Curvature that is lost in rounding must not draw a long step.
+        noise = expansion.features.rounding(expansion.curvatures) / 4 + jnp.zeros_like(point)
+        target = minimise_quadratic(point, gradient, hessian + jnp.diag(noise), self.restraints)
         step = target - point
         change = expansion.features.dot(step)
         residual = jnp.sqrt(jnp.abs(jnp.sum(step * product(hessian, step))))
         search = search._replace(
             features=eqx.filter(expansion.features, eqx.is_array),
             gradient=gradient,
+            curvature=Spread(hessian, noise + (4 * jnp.finfo(point.dtype).eps) ** 2),
             target=target,
             change=change,
             residual=residual,
@@ -153,7 +160,7 @@ class NewtonLoss(eqx.Module):
         empties = _only_empties(search.change, curvatures, likelihood.occupied())
         empties &= self._unchecked(search.target - search.point)
         # When the observations can be fitted perfectly, the way come so far soon proves it.
-        perfect = likelihood.only_gains(search.logits - self.model.logits)
+        perfect = likelihood.only_gains(search.logits - self.origin_logits)
         perfect &= self._unchecked(search.point - self.origin)
         return last_step, jnp.where(perfect, _PATIENCE, jnp.where(empties, search.receding + 1, 0))
 

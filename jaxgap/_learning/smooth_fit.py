@@ -15,7 +15,7 @@ from jaxgap._learning.constraints import as_bounds, check_bounds
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.design import from_vector, gaussian_estimate, to_vector, vector_names
 from jaxgap._learning.identification import check_identified, unidentified
-from jaxgap._learning.likelihood import Loss, Model, build_model, line_up
+from jaxgap._learning.likelihood import Loss, Model, build_model, count_cells, line_up
 from jaxgap._learning.newton import Newton, NewtonLoss, Search, begin_search
 from jaxgap._learning.normalization import Normalization, fixed_combination
 from jaxgap._learning.quadratic import Restraints, Vector
@@ -28,7 +28,9 @@ from jaxgap._transport.entropic import check_convergence, check_epsilon
 from jaxgap._transport.observation import Observation
 
 # Newton's method needs tens of steps at the worst.
-MOST_STEPS = 200
+_MOST_STEPS = 100
+# Up to here steps are cheap, and a search from zero best shows which parameter runs away.
+_FEW_CELLS = 2**15
 
 _SEPARATED = (
     "The estimate for {culprits} runs to infinity, because the data are separated: some cost "
@@ -79,7 +81,9 @@ class _Setting(eqx.Module):
     observed: Observation
     epsilon: Float[Array, ""]
     model: Model
+    start: Vector
     origin: Vector
+    origin_logits: Array
     lower: Vector
     upper: Vector
     loss: Loss = eqx.field(static=True)
@@ -90,7 +94,7 @@ def smooth_fit(
 ) -> tuple[Fit, list[Check]]:
     """The fit at one strength of the penalties. Never raises on values."""
     setting, objective, search, checks = _prepare(task, penalties)
-    steps = min(max_steps, MOST_STEPS)
+    steps = min(max_steps, _MOST_STEPS)
     run, _ = descend(Problem(objective), Newton(), search.point, search, steps, progress)
     found, checks = _conclude(setting, objective, run, checks, not jax.tree.leaves(penalties))
     return eqx.tree_at(lambda fit: fit.history, found, recorded(run)), checks
@@ -100,12 +104,12 @@ def smooth_fit(
 def smooth_path(task: Task, penalties: Penalties) -> tuple[Fit, list[Check]]:
     """One fit for each entry of the penalties' leading axis, each started from the one before."""
     setting, obstacles = _set_up(task, penalised=True)
-    cold = begin_search(setting.model, setting.origin)
+    cold = begin_search(setting.model, setting.start)
 
     def fit_next(last: Search, penalties: Penalties) -> tuple[Search, tuple[Fit, list[Check]]]:
         objective, checks = _penalise(setting, penalties)
         search = last.restarted(hopeless=pooled_status(obstacles + checks) != Status.OK)
-        run, _ = descend(Problem(objective), Newton(), search.point, search, MOST_STEPS)
+        run, _ = descend(Problem(objective), Newton(), search.point, search, _MOST_STEPS)
         found, checks = _conclude(setting, objective, run, checks, False, obstacles)
         # Only the parameters differ from fit to fit, and a failed fit is no place to start from.
         found = eqx.tree_at(lambda fit: fit.cost, found, parameters_of(found.cost))
@@ -122,7 +126,7 @@ def _prepare(task: Task, penalties: Penalties) -> tuple[_Setting, NewtonLoss, Se
     setting, obstacles = _set_up(task, penalised=bool(jax.tree.leaves(penalties)))
     objective, checks = _penalise(setting, penalties)
     hopeless = pooled_status(obstacles + checks) != Status.OK
-    search = begin_search(setting.model, setting.origin).restarted(hopeless)
+    search = begin_search(setting.model, setting.start).restarted(hopeless)
     return setting, objective, search, obstacles + checks
 
 
@@ -132,17 +136,27 @@ def _set_up(task: Task, penalised: bool) -> tuple[_Setting, list[Check]]:
     epsilon = epsilon.astype(shares.dtype)
     lower, upper = _limits(cost, normalization, bounds)
     # The loss is convex, and at zero the plan is spread widest, whatever the features' units.
-    start = jnp.zeros_like(lower)
-    if isinstance(cost, BilinearCost) and loss == "entropic" and not penalised:
+    origin = start = jnp.clip(jnp.zeros_like(lower), lower, upper)
+    plain = loss == "entropic" and not penalised and bounds is None and normalization == "chance"
+    if plain and isinstance(cost, BilinearCost) and count_cells(cost, observed) > _FEW_CELLS:
         start = epsilon * gaussian_estimate(cost, observed, shares).ravel()
-    start = jnp.clip(start, lower, upper)
     by_cell = clusters_of(observed) is not None
     model, of_costs = build_model(
         from_vector(cost, start), observed, shares, epsilon, loss, by_cell
     )
+    setting = _Setting(
+        cost=cost,
+        observed=observed,
+        epsilon=epsilon,
+        model=model,
+        start=start / model.units,
+        origin=origin / model.units,
+        origin_logits=model.logits if start is origin else jnp.zeros_like(epsilon),
+        lower=lower / model.units,
+        upper=upper / model.units,
+        loss=loss,
+    )
     checks = [check_epsilon(epsilon), check_bounds(lower, upper), *checks, *of_costs]
-    vectors = (vector / model.units for vector in (start, lower, upper))
-    setting = _Setting(cost, observed, epsilon, model, *vectors, loss)  # pyright: ignore[reportCallIssue]
     return setting, [*checks, check_convergence(model.converged)]
 
 
@@ -183,7 +197,7 @@ def _penalise(setting: _Setting, penalties: Penalties) -> tuple[NewtonLoss, list
         setting.lower, setting.upper, l1 * units, ridge * units * units, metric_units
     )
     unpenalised = restraints.free() & (l1 == 0) & (ridge == 0)
-    return NewtonLoss(model, setting.origin, restraints, setting.epsilon), [
+    return NewtonLoss(model, setting.origin, setting.origin_logits, restraints, setting.epsilon), [
         *map(check_strengths, jax.tree.leaves(penalties)),
         *check_identified(model.spread, unpenalised, vector_names(cost, setting.observed)),
     ]
@@ -201,11 +215,11 @@ def _conclude(
     """The fit, and `checks` with those of the search. `obstacles` count only for the status."""
     cost, observed, model = setting.cost, setting.observed, setting.model
     search, restraints, names = run.state, objective.restraints, vector_names(cost, observed)
-    pace = jnp.abs(search.target - search.point) * jnp.sqrt(jnp.diagonal(model.spread.gram))
+    runaways = _runaways(search, restraints, model)
     details = {"steps": run.steps, "residual": search.residual}
     checks = [
         *checks,
-        Check(search.separated(), Status.UNBOUNDED, _SEPARATED, {}, names, pace > pace.max() / 20),
+        Check(runaways.any(), Status.UNBOUNDED, _SEPARATED, {}, names, runaways),
         Check(
             ~run.converged | ~jnp.isfinite(run.value), Status.NOT_CONVERGED, _UNFINISHED, details
         ),
@@ -234,6 +248,14 @@ def _conclude(
         loss_name=setting.loss,
     )
     return found, checks
+
+
+def _runaways(search: Search, restraints: Restraints, model: Model) -> Bool[Array, " p"]:
+    """The parameters seen to run away, or so far gone already that the loss is flat in them."""
+    pace = jnp.abs(search.target - search.point) * jnp.sqrt(jnp.diagonal(model.spread.gram))
+    inside = (restraints.lower < search.point) & (search.point < restraints.upper)
+    flat = unidentified(search.curvature, inside & (restraints.l1 == 0) & (restraints.ridge == 0))
+    return jnp.where(search.separated(), ~(pace < pace.max() / 20), flat)
 
 
 def _in_play(search: Search, restraints: Restraints) -> Bool[Array, " p"]:

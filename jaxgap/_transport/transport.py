@@ -19,6 +19,7 @@ from jaxgap._transport.entropic import (
     check_epsilon,
     entropic_value,
 )
+from jaxgap._transport.exact import ExactPlan, exact_plan
 from jaxgap._trees import over_axes
 
 # Weights are often normalised in float32, whatever the precision that they arrive in.
@@ -153,8 +154,6 @@ def _check_inputs(cost: Array, a: Array, b: Array) -> list[Check]:
 
 
 def _exact(cost: Array, a: Array, b: Array) -> tuple[tuple, list[Check]]:
-    from jaxgap._transport.exact import ExactPlan, exact_plan
-
     b = b * divide(a.sum(), b.sum())
 
     def lagrangian(optimum: ExactPlan) -> Array:
