@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from jaxgap._learning.polyak import OVERSHOOT
 from jaxgap._learning.solver import Advice, Solver, Trial
 from jaxgap._transport.costs import product
 
@@ -58,6 +59,8 @@ class BFGS(Solver):
 
     tolerance: Float[Array, ""] | float
     negligible: float = 0.0
+    # Whether the loss is never negative, so that no step need aim far below zero.
+    non_negative: bool = False
 
     def init(self, params: PyTree) -> _Memory:
         point, _ = ravel_pytree(params)
@@ -88,6 +91,12 @@ class BFGS(Solver):
         memory, restart, exhausted = self._watch_progress(memory)
         rate = reach / jnp.where(steepness > 0, steepness, 1)
         model = _aim(memory.model, first | restart, jnp.where(first, rate, rate / 100))
+        if self.non_negative:
+            promise = jnp.sum(model.direction**2) / model.stride
+            shortened = jnp.where(
+                promise > OVERSHOOT * model.value, OVERSHOOT * model.value / promise, 1
+            )
+            model = model._replace(direction=model.direction * shortened)
         flat = trial.flat & (trial.loss <= model.value)
         ask = unravel(model.point + product(model.root, model.direction))
         return Advice(memory._replace(model=model), ask, moved | flat, exhausted | flat)

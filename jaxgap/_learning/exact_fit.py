@@ -16,6 +16,7 @@ from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.minimize import choose_solver, minibatches
 from jaxgap._learning.normalization import Frame, Normalization, build_frame, no_better_than_chance
+from jaxgap._learning.polyak import PolyakOpening
 from jaxgap._learning.result import Fit, parameter_names
 from jaxgap._learning.ties import mostly_tied, tied_features
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
@@ -30,6 +31,7 @@ _TOLERANCE = 1e-4
 # The least change of the relative gap that counts as progress. A network can shave off a little
 # more for ever, by learning the noise.
 _NEGLIGIBLE_IF_LINEAR, _NEGLIGIBLE_OTHERWISE = 1e-7, 1e-3
+_FEW_PARAMETERS = 64
 # Up to this relative gap, a cost that leaves ties would pass for an explanation.
 _NEARLY_ZERO = 0.05
 
@@ -104,7 +106,9 @@ def exact_fit(
     region = None if frame is None else frame.region
     problem = Problem(objective, sample, region, batch_size, None if whole else key)
     negligible = _NEGLIGIBLE_OTHERWISE if frame is None else _NEGLIGIBLE_IF_LINEAR
-    solver = choose_solver(problem, start, optimizer, _TOLERANCE, negligible)
+    solver = choose_solver(problem, start, optimizer, _TOLERANCE, negligible, non_negative=True)
+    if frame is not None and whole and optimizer is None and start.size > _FEW_PARAMETERS:
+        solver = PolyakOpening(solver)
     run, stops = descend(problem, solver, start, duals if whole else None, max_steps, progress)
     found, checks = _conclude(objective, sample, start, run, checks, stops[1:], whole)
     history = recorded(run._replace(history=found.history))

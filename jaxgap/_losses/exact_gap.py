@@ -14,6 +14,7 @@ from jaxgap._losses.gap import win_ties
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel
+from jaxgap._transport.exact import exact_plan
 from jaxgap._transport.matching import match_points
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
@@ -103,8 +104,6 @@ def _excess_of_pairs(cost: CostModel, pairs: Pairs, optimum: _Optimum) -> Array:
 
 
 def _transport(cost: CostModel, table: Observation, _: Array | None) -> _Optimum:
-    from jaxgap._transport.exact import exact_plan
-
     a, b = (divide(margin, margin.sum()) for margin in table.margins())
     found = exact_plan(jnp.where(table.open_cells(), table.costs(cost), jnp.inf), a, b)
     return _Optimum(*map(finite, found[:3]), found.status)  # pyright: ignore[reportCallIssue]
