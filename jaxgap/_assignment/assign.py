@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
+from jaxgap._assignment.dispatch import Backend
 from jaxgap._assignment.match import Matching, match
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_mask, as_numbers, batch_shape
@@ -49,6 +50,8 @@ def assign(
     column_mask: ArrayLike | None = None,
     init: ArrayLike | None = None,
     throw: bool = True,
+    *,
+    backend: Backend = "auto",
 ) -> Assignment:
     """Match rows to distinct columns at the least total cost, exactly.
 
@@ -62,6 +65,8 @@ def assign(
         init: The `column_duals` of a similar problem. They change the time, never the value.
         throw: Raise on NaN costs or when no matching exists. If false, a failed problem gets its
             own `status`, columns of -1 and a NaN value.
+        backend: `"cpu"`, `"xla"` (any accelerator) or `"mosaic"` (the NVIDIA GPU kernel). The
+            default picks the best one that the device can run.
 
     Examples:
         >>> s = jg.assign([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
@@ -85,7 +90,7 @@ def assign(
     given = np.dtype(arrays[0].dtype)
     narrow = jnp.issubdtype(given, jnp.floating) and given.itemsize < 8
     real = np.dtype("float32") if narrow else jax.dtypes.canonicalize_dtype(float)
-    solve = partial(_assign, *arrays, maximize=bool(maximize), real=real)
+    solve = partial(_assign, *arrays, maximize=bool(maximize), real=real, backend=backend)
     if narrow or given.itemsize < 4 or any(isinstance(x, jax.core.Tracer) for x in arrays):
         result, checks = solve()
     else:
@@ -95,9 +100,15 @@ def assign(
     return raise_on_failure(result, checks) if throw else result
 
 
-@partial(jax.jit, static_argnames=("maximize", "real"))
+@partial(jax.jit, static_argnames=("maximize", "real", "backend"))
 def _assign(
-    cost: Array, row_mask: Any, column_mask: Any, init: Any, maximize: bool, real: np.dtype
+    cost: Array,
+    row_mask: Any,
+    column_mask: Any,
+    init: Any,
+    maximize: bool,
+    real: np.dtype,
+    backend: str,
 ) -> tuple[Assignment, tuple[Check, ...]]:
     sign = -1 if maximize else 1
     floating = jnp.issubdtype(cost.dtype, jnp.floating)
@@ -106,9 +117,9 @@ def _assign(
     def solve() -> Matching:
         start = None if init is None else sign * init.astype(work)
         if jnp.issubdtype(cost.dtype, jnp.integer) and cost.size:
-            return _match_integers(cost, row_mask, column_mask, start, maximize, work)
+            return _match_integers(cost, row_mask, column_mask, start, maximize, work, backend)
         oriented = -cost.astype(work) if maximize else cost.astype(work)
-        return match(oriented, row_mask, column_mask, start)
+        return match(oriented, row_mask, column_mask, start, backend)
 
     def total(matching: Matching) -> Array:
         columns = matching.columns[..., None]
@@ -142,7 +153,7 @@ def _assign(
 
 
 def _match_integers(
-    cost: Array, row_mask: Any, column_mask: Any, init: Any, maximize: bool, work: Any
+    cost: Array, row_mask: Any, column_mask: Any, init: Any, maximize: bool, work: Any, backend: str
 ) -> Matching:
     """Take off the best entry in integer arithmetic, so that a large offset costs no digits."""
     rows = jnp.ones(cost.shape[-2], bool) if row_mask is None else row_mask
@@ -152,7 +163,7 @@ def _match_integers(
     ordered = jnp.where(real, ~cost if maximize else cost, jnp.iinfo(cost.dtype).max)
     least = ordered.min((-2, -1), keepdims=True)
     excess = lax.bitcast_convert_type(ordered - least, f"uint{8 * cost.dtype.itemsize}")
-    found = match(excess.astype(work), row_mask, column_mask, init)
+    found = match(excess.astype(work), row_mask, column_mask, init, backend)
     offset = (-(~least).astype(work) if maximize else least.astype(work))[..., 0]
     # The offset returns to the side that is matched in full.
     wide = rows.sum(-1, keepdims=True) <= columns.sum(-1, keepdims=True)

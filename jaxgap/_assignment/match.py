@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._assignment.cpu import solve_on_cpu
+from jaxgap._assignment.dispatch import solve_batch
 from jaxgap._assignment.problem import Problems, Solutions
 from jaxgap._batching import over_batch
 from jaxgap._inputs import batch_shape
@@ -24,12 +24,13 @@ class Matching(NamedTuple):
     status: Int32[Array, "*batch"]
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="backend")
 def match(
     cost: Float[Array, "*batch rows columns"],
     row_mask: Bool[Array, "*batch rows"] | None = None,
     column_mask: Bool[Array, "*batch columns"] | None = None,
     init: Float[Array, "*batch columns"] | None = None,
+    backend: str = "auto",
 ) -> Matching:
     """Solve without gradients or errors. `init` holds column duals; NaN asks for a cold start."""
     arguments = {
@@ -47,10 +48,10 @@ def match(
         None if x is None else jnp.broadcast_to(x, batch + x.shape[-len(axes.split()) :])
         for x, axes in arguments.values()
     )
-    return over_batch(lambda _, arrays: _match_batch(*arrays), (), arrays, len(batch))
+    return over_batch(lambda _, arrays: _match_batch(backend, *arrays), (), arrays, len(batch))
 
 
-def _match_batch(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> Matching:
+def _match_batch(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> Matching:
     batch, n, m = cost.shape
     masked = row_mask is not None or column_mask is not None
     if masked:
@@ -58,9 +59,11 @@ def _match_batch(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> Mat
         column_mask = jnp.ones((batch, m), bool) if column_mask is None else column_mask
         cost = jnp.where(row_mask[:, :, None] & column_mask[:, None, :], cost, jnp.inf)
     if n <= m:
-        pairs = _match_wide(cost, row_mask, column_mask, init)
+        pairs = _match_wide(backend, cost, row_mask, column_mask, init)
     else:
-        pairs = _match_wide(cost.mT, column_mask, row_mask, _row_duals(cost, init)).transposed()
+        pairs = _match_wide(
+            backend, cost.mT, column_mask, row_mask, _row_duals(cost, init)
+        ).transposed()
     return pairs.matching()
 
 
@@ -102,10 +105,10 @@ def _inverse(index: Array, size: int, fill: int = -1) -> Array:
     return inverse.at[index].set(places, mode="drop", wrap_negative_indices=False)
 
 
-def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
+def _match_wide(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
     """Masks may leave a problem with more rows than columns; it is then solved transposed."""
     if row_mask is None:
-        return _solve(cost, None, None, init)
+        return _solve(backend, cost, None, None, init)
     _, n, m = cost.shape
     tall = (row_mask.sum(-1) > column_mask.sum(-1))[:, None]
     kept = real_first(column_mask, n)
@@ -121,6 +124,7 @@ def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pai
 
     cost, init = lax.cond(tall.any(), transpose_tall, lambda: (cost, init))
     found = _solve(
+        backend,
         cost,
         jnp.where(tall, kept < m, row_mask),
         jnp.where(tall, widen(row_mask, False), column_mask),
@@ -138,10 +142,10 @@ def _match_wide(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pai
     return _Pairing(*chosen, status=found.status)
 
 
-def _solve(cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
+def _solve(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
     _, n, m = cost.shape
     queue = None if row_mask is None else real_first(row_mask, m)
-    return pairing_of(solve_on_cpu(Problems(cost, queue, column_mask, init)), n)
+    return pairing_of(solve_batch(Problems(cost, queue, column_mask, init), backend), n)
 
 
 def pairing_of(solutions: Solutions, rows: int) -> _Pairing:

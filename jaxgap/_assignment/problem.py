@@ -1,13 +1,37 @@
 """Problems in the form that the solver takes: no more rows than columns, real or padded."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._assignment.search import Lanes
+INT = np.int32
+NONE = INT(-1)
+
+
+class Lanes(NamedTuple):
+    """How a back end works on a vector with one lane a column."""
+
+    index: Int32[Array, " columns"]
+    get: Callable  # (vector, lane) -> scalar
+    put: Callable  # (vector, lane, scalar) -> vector
+    publish: Callable  # (name=vector): a GPU copies it to shared memory
+    read: Callable  # (name, vector, lane): a cheap `get`, of a lane unchanged since `publish`
+    min: Callable  # of floats; NaN counts as -inf
+    min_non_negative: Callable  # of keys or integers, passing over the negative ones
+    two_least: Callable  # a near-least lane, and roughly the two least values
+    total: Callable
+    key: Callable  # a float as something that keeps its sign, and its order when non-negative
+    unkey: Callable
+    relabel: Callable  # `where(mask, integer, vector)`, for integers of at least -1
+
+
+def is_squarish(rows: Any, columns: Any) -> Any:
+    """With many more columns than rows, dummy rows cost more than a good start saves."""
+    return columns <= rows + (rows >> 1)
 
 
 class Problems(NamedTuple):
@@ -36,13 +60,11 @@ class Problem(NamedTuple):
     """
 
     lanes: Lanes
-    total: Callable  # vector -> its sum
-    two_least: Callable  # vector -> the least lane, and roughly the two least values
     load_row: Callable  # row -> its costs
-    load_matched: Callable  # owners -> each column's cost with its owner, if that is a real row
+    entry: Callable  # (a row's costs, the row, column) -> that cost
     queued: Callable  # place -> row
     shape: tuple[int, int]  # with padding
-    rows: Any  # without; a Python integer unless there are masks
+    rows: Any  # without padding; a Python integer unless there are masks
     columns: Any
     is_real: Bool[Array, " columns"]
     init: Float[Array, " columns"] | None
@@ -51,7 +73,48 @@ class Problem(NamedTuple):
     def real(self, x: Any) -> Any:
         return x.astype(self.dtype) if hasattr(x, "astype") else self.dtype.type(x)
 
+    def choose(self, condition: Any, vector: Array, otherwise: Array) -> Array:
+        """`where` on one condition for all lanes, which Mosaic GPU does not broadcast unasked."""
+        return jnp.where(jnp.broadcast_to(condition, vector.shape), vector, otherwise)
+
     def full(self, value: Any) -> Array:
         """A vector of floats, or of a NumPy integer's type."""
         value = value if isinstance(value, np.integer) else self.real(value)
         return jnp.full(self.lanes.index.shape, value)
+
+
+def describe(
+    lanes: Lanes,
+    shape: tuple[int, int],
+    load_row: Callable,
+    entry: Callable,
+    masks: tuple[Int32[Array, " columns"], Array] | None,
+    init: Float[Array, " columns"] | None,
+    dtype: Any,
+) -> Problem:
+    """Count the real rows and columns, and add dummy rows to those that a back end can load.
+
+    `masks` holds the queue and the column mask.
+    """
+    n, m = shape
+    if masks is None:
+        rows, columns, is_real = n, m, lanes.index < INT(m)
+        queued = partial(jnp.minimum, INT(n))
+    else:
+        queue, is_real = masks[0], masks[1] != 0
+        lanes.publish(queue=queue)
+        queued = partial(lanes.read, "queue", queue)
+        rows, columns = (lanes.total(real.astype(INT)) for real in (queue < INT(n), is_real))
+    dtype = np.dtype(dtype)
+    problem = Problem(lanes, load_row, entry, queued, shape, rows, columns, is_real, init, dtype)
+    if masks is None and (n == m or not is_squarish(n, m)):
+        return problem
+
+    def row_or_dummy(row: Array) -> Array:
+        dummy = jnp.where(is_real, problem.real(0), problem.real(np.inf))
+        return problem.choose(row < INT(n), load_row(row), dummy)
+
+    def entry_or_dummy(costs: Array, row: Array, column: Array) -> Array:
+        return jnp.where(row < INT(n), entry(costs, row, column), problem.real(0))
+
+    return problem._replace(load_row=row_or_dummy, entry=entry_or_dummy)

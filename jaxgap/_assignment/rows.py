@@ -9,8 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._assignment import simd
 from jaxgap._assignment.match import Matching, pairing_of, real_first
-from jaxgap._assignment.problem import Problem
-from jaxgap._assignment.search import INT
+from jaxgap._assignment.problem import INT, Problem
 from jaxgap._assignment.solve import solve
 from jaxgap._loops import fold_range
 
@@ -27,7 +26,6 @@ def match_rows(
     example = jax.eval_shape(load_row, INT(0))
     (size,), dtype = example.shape, example.dtype
     width = max(size, simd.LANES)
-    lanes = simd.lanes(width, dtype)
 
     def widen(x: Array, fill: float) -> Array:
         return jnp.pad(x, (0, width - size), constant_values=fill)
@@ -45,18 +43,10 @@ def match_rows(
         # differently, and the search compares their results for equality.
         return fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
 
-    def load_matched(owner: Array) -> Array:
-        def load(column: Array, matched: Array) -> Array:
-            return simd.put(matched, column, simd.get(padded_row(simd.get(owner, column)), column))
-
-        return fold_range(size, load, jnp.zeros(width, dtype))
-
     problem = Problem(
-        lanes=lanes,
-        total=jnp.sum,
-        two_least=simd.two_least,
+        lanes=simd.lanes(width, dtype),
         load_row=padded_row,
-        load_matched=load_matched,
+        entry=simd.entry,
         queued=lambda place: simd.get(queue, place),
         shape=(size, size),
         rows=count,

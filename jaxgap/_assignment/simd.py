@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
-from jaxgap._assignment.search import INT, Lanes
+from jaxgap._assignment.problem import INT, Lanes
 
 # A longer reduction is split into scalar windows, and a shorter loop is unrolled into scalar code.
 LANES = 32
@@ -102,7 +102,7 @@ def most_negative(x: Array) -> Array:
     return (_least(keys) & low).astype(INT)
 
 
-def two_least(offers: Array) -> tuple[Array, Array, Array]:
+def _two_least(offers: Array) -> tuple[Array, Array, Array]:
     """A near-least lane, its value, and the runner-up among the other lanes of the fold."""
     keys, low = _folded_with_lanes(_bits(offers.astype("float32")))
     best = _least(keys)
@@ -119,5 +119,21 @@ def _relabel(changed: Array, label: Array, labels: Array) -> Array:
 
 
 def lanes(width: int, dtype: Any) -> Lanes:
-    unkey = partial(lax.bitcast_convert_type, new_dtype=dtype)
-    return Lanes(lax.iota(INT, width), get, put, _min, _min_non_negative, _bits, unkey, _relabel)
+    return Lanes(
+        index=lax.iota(INT, width),
+        get=get,
+        put=put,
+        publish=lambda **_: None,
+        read=lambda _, x, lane: get(x, lane),
+        min=_min,
+        min_non_negative=_min_non_negative,
+        two_least=_two_least,
+        total=total,
+        key=_bits,
+        unkey=partial(lax.bitcast_convert_type, new_dtype=dtype),
+        relabel=_relabel,
+    )
+
+
+def entry(costs: Array, _: Array, column: Array) -> Array:
+    return get(costs, column)

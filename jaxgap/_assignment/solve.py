@@ -7,15 +7,16 @@ The search is exact from any duals on a square problem. The attempts, up to the 
 3. safe: zero duals, which never cost digits.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
-from jaxgap._assignment.problem import Problem, Solutions
-from jaxgap._assignment.search import INT, NONE, Search, shortest_paths
-from jaxgap._assignment.starts import Duals, auction, centred_minima, column_minima
+from jaxgap._assignment.problem import INT, NONE, Problem, Solutions, is_squarish
+from jaxgap._assignment.search import matched_costs, shortest_paths
+from jaxgap._assignment.starts import Duals, auction, centred_minima, column_minima, finite
 from jaxgap._loops import fold_range, while_loop
 from jaxgap._status import Status
 
@@ -27,12 +28,21 @@ DUAL_LIMIT = 32
 QUICK_ROWS, AUCTION_ROWS = 32, 100
 
 
-def is_squarish(rows: Any, columns: Any) -> Any:
-    """With many more columns than rows, dummy rows cost more than a good start saves."""
-    return columns <= rows + (rows >> 1)
+class Method(NamedTuple):
+    """The parts of a solve. Each takes the problem first."""
+
+    column_minima: Callable = column_minima
+    auction: Callable = auction
+    centred_minima: Callable = centred_minima
+    search: Callable = shortest_paths
+    matched_costs: Callable = matched_costs
 
 
-def solve(problem: Problem) -> Solutions:
+ROW_BY_ROW = Method()
+
+
+def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
+    total = problem.lanes.total
     rows, columns, is_real = problem.rows, problem.columns, problem.is_real
     zeros, nobody = problem.full(0), problem.full(NONE)
     square, squarish = rows == columns, is_squarish(rows, columns)
@@ -40,41 +50,38 @@ def solve(problem: Problem) -> Solutions:
     improvable = squarish if auctions else square
 
     def centred(duals: Duals) -> Duals:
-        mean = problem.total(jnp.where(is_real, duals, zeros)) / problem.real(columns)
-        return jnp.where(is_real, duals - mean, zeros)
+        mean = total(jnp.where(is_real, duals, zeros)) / problem.real(columns)
+        # Rounded to the costs' own spacing, so that subtracting them from a cost is exact.
+        level = 2 * finite(jnp.abs(problem.lanes.min(problem.load_row(problem.queued(INT(0))))))
+        return jnp.where(is_real, ((duals - mean) + level) - level, zeros)
 
     def improve(_: Array, duals: Duals) -> Duals:
-        return centred(auction(problem, duals) if auctions else centred_minima(problem))
+        return centred(
+            method.auction(problem, duals) if auctions else method.centred_minima(problem)
+        )
 
     given, warm = zeros, False
     if problem.init is not None and squarish is not False:
         given = centred(problem.init)
-        warm = squarish & (problem.total(jnp.abs(given)) < np.inf)
+        warm = squarish & (total(jnp.abs(given)) < np.inf)
 
     def attempt(state: tuple) -> tuple:
         stage, *_ = state
         quick, thorough = stage == QUICK, stage == THOROUGH
         from_minima = square & ((quick & (warm == 0)) | (thorough & auctions))
-        duals = column_minima(problem, jnp.where(from_minima, INT(0) + rows, INT(0)))
-        duals = jnp.where(quick & warm, given, duals)
+        duals = method.column_minima(problem, jnp.where(from_minima, INT(0) + rows, INT(0)))
+        duals = problem.choose(quick & warm, given, duals)
         if improvable is not False:
             # A loop of one turn or none, since every back end takes loops.
             duals = fold_range(thorough.astype(INT), improve, duals)
         count = jnp.where((quick & warm) | thorough, INT(0) + columns, INT(0) + rows)
         impatient = quick & improvable & (rows >= QUICK_ROWS)
-        search = shortest_paths(
-            problem.lanes,
-            problem.load_row,
-            problem.queued,
-            count,
-            Search(INT(0), nobody, duals, problem.real(0), INT(0)),
-            give_up=lambda search: impatient & _proves_hard(problem, search),
-        )
+        search = method.search(problem, duals, count, impatient)
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
-        matched = jnp.where(owner >= 0, problem.load_matched(owner), zeros)
+        matched = jnp.where(owner >= 0, method.matched_costs(problem, owner), zeros)
         size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(DUAL_LIMIT)
-        precise = problem.total(size - jnp.abs(matched)) <= 0
-        sound, complete = jnp.abs(search.reach) < np.inf, search.placed >= count
+        precise = total(size - jnp.abs(matched)) <= 0
+        sound, complete = search.is_sound(), search.placed >= count
         from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))
         done = (complete & sound & precise) | (from_zero & (complete | ~sound))
         retry = jnp.where(impatient & sound & (warm | ~complete), THOROUGH, SAFE)
@@ -90,11 +97,3 @@ def solve(problem: Problem) -> Solutions:
     status = jnp.where(reach < np.inf, INT(Status.OK), INT(Status.INFEASIBLE))
     status = jnp.where((reach == -np.inf) | overflowed, INT(Status.INVALID_INPUT), status)
     return Solutions(owner, duals, matched, status)
-
-
-def _proves_hard(problem: Problem, search: Search) -> Bool[Array, ""]:
-    """Random costs take about columns / (free columns) scans a row, and hard ones far more."""
-    real = problem.real
-    placed, size = real(search.placed), real(problem.columns)
-    excess = real(search.scans) - size / real(2)
-    return excess * (size - real(0.9) * placed) > real(3.5) * placed * size

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._assignment.problem import Problem
-from jaxgap._assignment.search import INT, NONE
+from jaxgap._assignment.problem import INT, NONE, Problem
 from jaxgap._loops import fold_range, while_loop
 
 Duals = Float[Array, " columns"]
@@ -17,7 +16,7 @@ MAX_PHASES = 12
 MAX_BIDS_PER_ROW = 150
 
 
-def _finite(duals: Duals) -> Duals:
+def finite(duals: Duals) -> Duals:
     return jnp.where(jnp.abs(duals) < np.inf, duals, duals.dtype.type(0))
 
 
@@ -30,14 +29,14 @@ def column_minima(problem: Problem, rows: Int32[Array, ""], against: Duals | Non
             costs = costs - problem.lanes.min(costs - against)
         return jnp.where(costs < least, costs, least)
 
-    return _finite(fold_range(rows, lower, problem.full(np.inf)))
+    return finite(fold_range(rows, lower, problem.full(np.inf)))
 
 
 def centred_minima(problem: Problem) -> Duals:
     """Column minima once row and column offsets are out, as between two distant clouds."""
 
     def add(place: Array, total: Duals) -> Duals:
-        return total + _finite(problem.load_row(problem.queued(place)))
+        return total + finite(problem.load_row(problem.queued(place)))
 
     means = fold_range(problem.rows, add, problem.full(0)) / problem.real(problem.rows)
     return column_minima(problem, problem.rows, means)
@@ -54,7 +53,7 @@ def typical_slack(problem: Problem, duals: Duals) -> Float[Array, ""]:
         return sums[0] + jnp.log(jnp.where(counts, slack, real(1))), sums[1] + real(counts)
 
     logs, entries = fold_range(samples, add, (problem.full(0), problem.full(0)))
-    return jnp.exp(problem.total(logs) / jnp.maximum(problem.total(entries), real(1)))
+    return jnp.exp(problem.lanes.total(logs) / jnp.maximum(problem.lanes.total(entries), real(1)))
 
 
 class _Bidding(NamedTuple):
@@ -83,7 +82,7 @@ def auction(problem: Problem, duals: Duals) -> Duals:
 
         def bid(now: _Bidding) -> _Bidding:
             floor = get(now.floors, now.bidder)
-            column, best, second = problem.two_least(slack(now.bidder, now.duals) - floor)
+            column, best, second = problem.lanes.two_least(slack(now.bidder, now.duals) - floor)
             lead = jnp.where(second - best < scale, second - best, scale)
             evicted = get(now.owner, column)
             return _Bidding(

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment import simd
-from jaxgap._assignment.search import INT
+from jaxgap._assignment.problem import INT
 from jaxgap._assignment.simd import get, put
 from jaxgap._loops import fold_range, while_loop
 from jaxgap._status import Status
