@@ -1,0 +1,134 @@
+"""Fenchel-Young losses: the gap of the forward problem that maximises a regularised score."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxgap._broadcast import broadcast
+from jaxgap._envelope import Motion
+from jaxgap._inputs import as_floats, as_numbers
+from jaxgap._losses.gap import make_gap_loss, win_ties
+from jaxgap._losses.regularizers import READY_MADE, Regularizer
+from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._transport.scaling import finite
+
+# Targets are often normalised in float32, whatever the precision that they arrive in.
+_SUM_TOLERANCE = 1e-4
+
+_BAD_SCORES = "`scores` holds NaN or +inf, or -inf where `observed` has mass."
+_INFEASIBLE = {
+    1: "`observed` must be a class in range, or non-negative shares that sum to 1.",
+    2: "`observed` must be a permutation, or non-negative with rows and columns that sum to 1.",
+}
+_STALLED = "The solver failed on these scores. Scale them down, or use float64."
+
+
+def fenchel_young_loss(
+    scores: Any, observed: Any, regularizer: str | Regularizer, *, throw: bool = True
+) -> Float[Array, "*batch"]:
+    r"""The loss $\Omega^*(s) + \Omega(\hat z) - \langle s, \hat z \rangle$ of the scores $s$.
+
+    It is convex in the scores, and zero exactly when they predict the observation $\hat z$. Its
+    gradient is the prediction less the observation.
+
+    | `regularizer` | Feasible set | $\Omega$ |
+    |---|---|---|
+    | `"perceptron"` | simplex | none |
+    | `"logistic"` | simplex | $\sum z \log z$ |
+    | `"sparsemax"` | simplex | $\frac12 \sum z^2$ |
+    | `"assignment"` | doubly stochastic matrices | none |
+    | `"entropic_assignment"` | doubly stochastic matrices | $\sum z \log z$ |
+
+    Args:
+        scores: Of shape `(..., k)` on the simplex and `(..., n, n)` for assignments, where `-inf`
+            rules an entry out. A `Regularizer` of your own takes one problem: `vmap` it over many.
+        observed: A point of the feasible set. For a named regulariser it is shaped like `scores`,
+            or holds integers and lacks the last axis: a class, or each row's column.
+        regularizer: A name from the table, or a `Regularizer`.
+        throw: Raise on bad values. Otherwise a named regulariser gives NaN for them.
+
+    Returns:
+        One loss a problem.
+
+    Examples:
+        >>> print(jg.fenchel_young_loss([[2, 0], [0, 0]], [0, 1], "sparsemax"))
+        [0.   0.25]
+    """
+    if isinstance(regularizer, Regularizer):
+        if regularizer.energy is None:
+            scores, observed = as_floats("scores", scores), as_floats("observed", observed)
+        return _gap(regularizer.motion, throw)(scores, observed, regularizer)
+    if not isinstance(regularizer, str) or regularizer not in READY_MADE:
+        raise ValueError(
+            f"`regularizer` must be a `Regularizer` or one of {list(READY_MADE)}, not "
+            f"{regularizer!r}."
+        )
+    scores, observed = as_floats("scores", scores), as_numbers("observed", observed)
+    _check_shapes(scores, observed, READY_MADE[regularizer].axes)
+    losses, checks = _named_losses(regularizer, scores, observed)
+    return raise_on_failure(losses, checks) if throw else losses
+
+
+@cache
+def _gap(motion: Motion, throw: bool) -> Callable[..., Array]:
+    """One gap for all regularisers, which it takes as data so that their arrays get gradients."""
+
+    def objective(scores: PyTree, z: PyTree, regularizer: Regularizer) -> Array:
+        return regularizer.value(z) - (regularizer.energy or _inner_product)(scores, z)
+
+    def argmin(scores: PyTree, regularizer: Regularizer) -> PyTree:
+        return regularizer.argmax(scores)
+
+    return make_gap_loss(objective, argmin, motion=motion, throw=throw)
+
+
+def _inner_product(scores: Array, z: Array) -> Array:
+    if scores.shape != z.shape:
+        raise ValueError(f"`scores` has shape {scores.shape}, but a decision has shape {z.shape}.")
+    return jnp.sum(jnp.where((scores == -jnp.inf) & (z == 0), 0, scores) * z)
+
+
+def _check_shapes(scores: Array, observed: Any, axes: int) -> None:
+    if scores.ndim < axes or len(set(scores.shape[-axes:])) > 1 or scores.shape[-1] == 0:
+        needed = "(..., classes)" if axes == 1 else "(..., n, n)"
+        raise ValueError(f"`scores` has shape {scores.shape}, but needs {needed}.")
+    labels = jnp.issubdtype(observed.dtype, jnp.integer) and observed.shape == scores.shape[:-1]
+    if not labels and observed.shape != scores.shape:
+        raise ValueError(
+            f"`observed` has shape {observed.shape} and `scores` has shape {scores.shape}: it "
+            f"needs that shape too, or integers of shape {scores.shape[:-1]}."
+        )
+
+
+@jax.jit(static_argnums=0)
+def _named_losses(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
+    if observed.ndim < scores.ndim:
+        observed = jax.nn.one_hot(observed.astype(int), scores.shape[-1], dtype=scores.dtype)
+    core_ndims = [READY_MADE[name].axes] * 2
+    return broadcast(partial(_named_loss, name), core_ndims, scores, observed.astype(scores.dtype))
+
+
+def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
+    regularizer, axes = READY_MADE[name]
+    usable = (scores < jnp.inf) & ((scores > -jnp.inf) | (observed == 0))
+    shares = jnp.where(observed >= 0, observed, jnp.nan)
+    sums = jnp.stack([shares.sum(axis) for axis in range(axes)])
+    checks = [
+        Check(~jnp.all(jnp.abs(sums - 1) <= _SUM_TOLERANCE), Status.INFEASIBLE, _INFEASIBLE[axes]),
+        Check(~usable.all(), Status.INVALID_INPUT, _BAD_SCORES),
+    ]
+    # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
+    valid = status_of(checks) == Status.OK
+    scores, observed = jnp.where(valid, scores, 0), jnp.where(valid, observed, 0)
+    for axis in range(axes):  # The loss ignores such shifts, and float32 needs them.
+        scores -= finite(lax.stop_gradient(scores).max(axis, keepdims=True))
+    loss = _gap(regularizer.motion, False)(scores, observed, regularizer)
+    checks.append(Check(jnp.isnan(loss), Status.NOT_CONVERGED, _STALLED))
+    # The observation is feasible, so a negative loss is only rounding.
+    loss = win_ties(loss, -loss, smooth=regularizer.motion == "differentiable")
+    return nan_unless_ok(loss, status_of(checks)), checks

@@ -1,0 +1,89 @@
+"""Regularisers for Fenchel-Young losses: the caller's own, and ready-made ones."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jaxgap._assignment.match import match
+from jaxgap._envelope import Motion
+from jaxgap._status import Status
+from jaxgap._transport.transport import solve_transport
+
+
+class Regularizer(eqx.Module):
+    r"""A regulariser $\Omega$ for `fenchel_young_loss`, given by its value and its argmax.
+
+    Attributes:
+        value: `value(z)`, the scalar $\Omega(z)$ of a feasible `z`.
+        argmax: `argmax(scores)`, the feasible `z` with the greatest `energy(scores, z) - value(z)`.
+        energy: `energy(scores, z)`, a scalar. The default is the inner product. With an energy the
+            scores may be any pytree, and the loss is convex in them if the energy is affine.
+        motion: How the argmax moves, for second derivatives, as in `make_optimal_value`.
+
+    Examples:
+        >>> squared = jg.Regularizer(lambda z: z @ z / 2, argmax=lambda scores: scores)
+        >>> float(jg.fenchel_young_loss([3, 0], [1, 0], squared))
+        2.0
+    """
+
+    value: Callable[[Any], Any]
+    argmax: Callable[[Any], Any]
+    energy: Callable[[Any, Any], Any] | None = None
+    motion: Motion = eqx.field(static=True, default="unknown", kw_only=True)
+
+
+class ReadyMade(NamedTuple):
+    """A regulariser on the simplex (one axis) or the assignment polytope (two)."""
+
+    regularizer: Regularizer
+    axes: int
+
+
+def _nothing(z: Array) -> Float[Array, ""]:
+    return jnp.zeros((), z.dtype)
+
+
+def _negative_entropy(z: Array) -> Float[Array, ""]:
+    return jnp.sum(z * jnp.log(jnp.where(z > 0, z, 1)))
+
+
+def _half_square(z: Array) -> Float[Array, ""]:
+    return jnp.sum(z * z) / 2
+
+
+def _best_class(scores: Float[Array, " k"]) -> Float[Array, " k"]:
+    return jax.nn.one_hot(scores.argmax(), len(scores), dtype=scores.dtype)
+
+
+def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
+    # The top score is zero here. Any below -1 gets no mass, and -inf would spoil the projection.
+    return optax.projections.projection_simplex(jnp.maximum(scores, -2))  # pyright: ignore[reportReturnType]
+
+
+def _best_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    found = match(-scores)
+    permutation = jax.nn.one_hot(found.columns, len(scores), dtype=scores.dtype)
+    return jnp.where(found.status == Status.OK, permutation, jnp.nan)
+
+
+def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    ones = jnp.ones(len(scores), scores.dtype)
+    return solve_transport(-scores, ones, ones, ones[0])[0].plan
+
+
+READY_MADE = {
+    "perceptron": ReadyMade(Regularizer(_nothing, _best_class, motion="constant"), 1),
+    "logistic": ReadyMade(
+        Regularizer(_negative_entropy, jax.nn.softmax, motion="differentiable"), 1
+    ),
+    "sparsemax": ReadyMade(Regularizer(_half_square, _sparsemax, motion="differentiable"), 1),
+    "assignment": ReadyMade(Regularizer(_nothing, _best_assignment, motion="constant"), 2),
+    "entropic_assignment": ReadyMade(
+        Regularizer(_negative_entropy, _soft_assignment, motion="differentiable"), 2
+    ),
+}
