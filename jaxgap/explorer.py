@@ -73,7 +73,7 @@ class Explorer:
 
     def __init__(self, theta: float = 1.6, n: int = 120, seed: int = 0) -> None:
         self.sample = Sample(seed)
-        self.figure = plt.figure("jaxgap explorer", figsize=(12, 6))
+        self.figure = plt.figure(figsize=(12, 6))
         self.left = self.figure.add_axes((0.04, 0.28, 0.5, 0.64))
         self.right = self.figure.add_axes((0.62, 0.28, 0.36, 0.64))
 
@@ -187,6 +187,7 @@ def main(arguments: list[str] | None = None) -> None:
         plt.switch_backend("agg")
     explorer = Explorer(options.theta, options.n, options.seed)
     if explorer.figure.canvas.required_interactive_framework:
+        plt.get_current_fig_manager().set_window_title("jaxgap explorer")  # pyright: ignore[reportOptionalMemberAccess]
         plt.show()
         return
     path = options.save or "explorer.png"

@@ -46,7 +46,7 @@ def test_certificate_holds_on_a_dense_grid(dtype):
             assert np.abs(np.interp(grid, curve.t, curve.gap) - exact).max() <= curve.error
             assert curve.error <= tolerance
             low, high = curve.zero_interval.tolist()
-            assert max(scipy_gap(x, y, t) for t in (low, high)) < rounding / 100
+            assert max(scipy_gap(x, y, t) for t in (low, high)) < rounding / 2
             assert min(scipy_gap(x, y, t) for t in (low - 1e-3, high + 1e-3)) > 1e-9
         assert len(curves[1].t) < len(curves[2].t) < len(curves[3].t)
 

@@ -60,9 +60,10 @@ def gap_curve(
 ) -> GapCurve:
     """The gap under the cost `(1 - t) * start + t * stop`, for every `t` in [0, 1].
 
-    That gap is convex and piecewise linear. Each solve gives a point of it and a tangent, so it lies
-    between the chords and the tangents; points are added where those are too far apart. For a model
-    that is linear in its parameters, the line between the costs is that between the parameters.
+    That gap is convex and piecewise linear. Each solve gives a point of it and a tangent, so it
+    lies between the chords and the tangents; points are added where those are too far apart. For a
+    model that is linear in its parameters, the line between the costs is that between the
+    parameters.
 
     Args:
         start: The cost model at `t = 0`.

@@ -1,7 +1,7 @@
 """Trace a convex, non-negative function on [0, 1] between its chords and its tangents.
 
-A stack holds the points still to the right, the nearest on top. The top two bound an interval, which
-is either split or, once its chord and tangents are close enough, written out.
+A stack holds the points still to the right, the nearest on top. The top two bound an interval,
+which is either split or, once its chord and tangents are close enough, written out.
 """
 
 from collections.abc import Callable

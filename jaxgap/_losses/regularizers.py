@@ -10,9 +10,10 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxgap._assignment.match import match
+from jaxgap._batching import map_problems
 from jaxgap._envelope import Motion
 from jaxgap._status import Status
-from jaxgap._transport.transport import solve_transport
+from jaxgap._transport.entropic import _follow, _solve
 
 
 class Regularizer(eqx.Module):
@@ -72,8 +73,10 @@ def _best_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    ones = jnp.ones(len(scores), scores.dtype)
-    return solve_transport(-scores, ones, ones, ones[0])[0].plan
+    uniform = jnp.full(len(scores), 1 / len(scores), scores.dtype)
+    problem = -scores, uniform, uniform, jnp.ones((), scores.dtype)
+    found = _follow(map_problems(_solve, problem, 0), *problem)
+    return jnp.where(found.converged, len(scores) * found.plan(uniform, uniform), jnp.nan)
 
 
 READY_MADE = {
