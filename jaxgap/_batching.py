@@ -67,7 +67,7 @@ def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -
 
     @jax.custom_batching.custom_vmap
     def run(shared: Any, args: Any) -> Any:
-        return _on_each_device(flattened, shared, args, batch_ndim)
+        return _where_it_lies(flattened, shared, args, batch_ndim)
 
     @run.def_vmap
     def with_one_more_axis(size: int, mapped: Any, shared: Any, args: Any) -> Any:
@@ -89,25 +89,31 @@ def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -
     return run(*lax.stop_gradient((shared, args)))
 
 
-def _on_each_device(solve: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
+def _where_it_lies(solve: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
     """Wrap `solve` in `shard_map` if its inputs lie on a mesh: a bare loop would gather them."""
     leaves = jax.tree.leaves(args)
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in (*leaves, *jax.tree.leaves(shared))]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or mesh.manual_axes or batch_ndim == 0:
+    if mesh is None or mesh.manual_axes:
         return solve(shared, args)
     whole, split = PartitionSpec(), _batch_spec(mesh, leaves, batch_ndim)
     if mesh.explicit_axes:
         typed = PartitionSpec(*(_only(axes, mesh.explicit_axes) for axes in split))
         shared = jax.reshard(shared, NamedSharding(mesh, whole))
         args = jax.reshard(args, NamedSharding(mesh, typed))
-    specs = {"in_specs": (whole, split), "out_specs": split}
-    sharded = jax.shard_map(solve, mesh=mesh, check_vma=False, **specs)
-    # Traced apart from any enclosing `vmap`, which would keep its explicit mesh axis to itself.
-    with jax.core.eval_context():
-        traced, shapes = jax.make_jaxpr(sharded, return_shape=True)(shared, args)
-    results = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves((shared, args)))
-    return jax.tree.structure(shapes).unflatten(results)
+    return per_device(solve, mesh, (whole, split), split, shared, args)
+
+
+def per_device(function: Callable, mesh: Any, in_specs: Any, out_specs: Any, *args: Any) -> Any:
+    """`shard_map`, also under a `vmap` that holds every axis of the mesh."""
+    specs = {"in_specs": in_specs, "out_specs": out_specs}
+    try:
+        return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(*args)
+    except ValueError as error:
+        if "already manual" not in str(error):
+            raise
+    # The caller's batching rule will come back here with those axes in view.
+    return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, out_specs))(*args)
 
 
 def _only(axes: Any, wanted: tuple) -> tuple:

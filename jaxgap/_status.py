@@ -2,15 +2,20 @@
 
 import dataclasses
 import enum
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Int32
+
+from jaxgap._batching import per_device
 
 Result = TypeVar("Result")
 
@@ -96,7 +101,8 @@ def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
     no callback. Use what it returns: a traced check runs only if something depends on it.
     """
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(checks)):
-        _raise_first(checks)
+        if any(_any_on_host(check.failed) for check in checks):
+            _raise_first(_first_failures(_spread(checks)))
         return result
     raised = _raise_when_run(tuple(checks))
 
@@ -107,30 +113,23 @@ def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
     return jax.tree.map(tie, result)
 
 
-def _raise_first(checks: Sequence[Check]) -> np.ndarray:
-    for check in checks:
-        failed = np.asarray(check.failed)
-        if not failed.any():
-            continue
-        where = tuple(np.argwhere(failed)[0].tolist())
-        details: dict[str, Any] = {
-            name: np.broadcast_to(detail, failed.shape)[where]
-            for name, detail in check.details.items()
-        }
-        if check.culprits is not None:
-            marked = np.broadcast_to(check.culprits, (*failed.shape, len(check.labels)))[where]
-            names = [label for label, mark in zip(check.labels, marked, strict=True) if mark]
-            rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
-            details["culprits"] = ", ".join(names[:8]) + rest
-        message = check.message.format(**details) if details else check.message
-        if failed.size > 1:
-            message += f" ({failed.sum()} of {failed.size} problems; the first is {list(where)}.)"
-        raise SolveError(message, check.status)
-    return np.False_  # pyright: ignore[reportReturnType]
+def _any_on_host(failed: Any) -> bool:
+    on_other_hosts = not getattr(failed, "is_fully_addressable", True)
+    return bool(failed.any() if on_other_hosts else np.asarray(failed).any())
 
 
-@jax.jit
-def _raise_when_run(checks: tuple[Check, ...]) -> Bool[Array, ""]:
+class _Failure(eqx.Module):
+    """A check at its first failed problem."""
+
+    first: Check
+    place: Int32[Array, ""]
+    count: Int32[Array, ""]
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+
+def _spread(checks: Sequence[Check]) -> tuple[Check, ...]:
+    """Give every detail the batch's shape."""
+
     def spread(check: Check) -> Check:
         shape = jnp.shape(check.failed)
         details = {name: jnp.broadcast_to(x, shape) for name, x in check.details.items()}
@@ -139,19 +138,67 @@ def _raise_when_run(checks: tuple[Check, ...]) -> Bool[Array, ""]:
             culprits = jnp.broadcast_to(culprits, (*shape, len(check.labels)))
         return dataclasses.replace(check, details=details, culprits=culprits)
 
-    return _raise_on_host(lax.stop_gradient(tuple(map(spread, checks))))
+    return tuple(map(spread, checks))
+
+
+@jax.jit
+def _first_failures(checks: tuple[Check, ...]) -> list[_Failure]:
+    """By reductions alone, so that a sharded batch is not gathered."""
+
+    def summarise(check: Check) -> _Failure:
+        shape, size = check.failed.shape, check.failed.size
+        places = jnp.arange(size, dtype="int32").reshape(shape)
+        place = jnp.where(check.failed, places, size).min(initial=size)
+
+        def pick(x: Array) -> Array:
+            here = (places == place).reshape(shape + (1,) * (x.ndim - len(shape)))
+            return jnp.where(here, x, 0).sum(range(len(shape))).astype(x.dtype)
+
+        return _Failure(jax.tree.map(pick, check), place, check.failed.sum(dtype="int32"), shape)
+
+    return [summarise(check) for check in checks]
+
+
+def _raise_first(failures: list[_Failure]) -> NoReturn:
+    failure = next(failure for failure in jax.device_get(failures) if failure.count)
+    check, size = failure.first, math.prod(failure.shape)
+    details = {name: np.asarray(detail)[()] for name, detail in check.details.items()}
+    if check.culprits is not None:
+        names = list(itertools.compress(check.labels, check.culprits))
+        rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        details["culprits"] = ", ".join(names[:8]) + rest
+    message = check.message.format(**details) if details else check.message
+    if size > 1:
+        first = [int(i) for i in np.unravel_index(failure.place, failure.shape)]
+        message += f" ({failure.count} of {size} problems; the first is {first}.)"
+    raise SolveError(message, check.status)
+
+
+@jax.jit
+def _raise_when_run(checks: tuple[Check, ...]) -> Bool[Array, ""]:
+    return _raise_on_host(lax.stop_gradient(_spread(checks)))
 
 
 @jax.custom_batching.custom_vmap
 def _raise_on_host(checks: tuple[Check, ...]) -> Bool[Array, ""]:
-    failed = jnp.stack([check.failed.any() for check in checks]).any()
+    # Checks of one shape are joined first, so that a sharded batch needs one exchange for them.
+    joined: dict[tuple, Array] = {}
+    for check in checks:
+        joined[check.failed.shape] = joined.get(check.failed.shape, False) | check.failed
+    failed = jnp.stack([flags.any() for flags in joined.values()]).any()
 
-    def call_back() -> Array:
+    def call_back(failures: list[_Failure]) -> Array:
         # A pure callback has no effect token, which would slow every call of the caller's `jit`.
-        flag = jax.ShapeDtypeStruct((), bool)
-        return failed & jax.pure_callback(_raise_first, flag, checks)
+        return jax.pure_callback(_raise_first, jax.ShapeDtypeStruct((), bool), failures)
 
-    return lax.cond(failed, call_back, lambda: failed)
+    def report() -> Array:
+        mesh, whole = jax.typeof(failed).sharding.mesh, PartitionSpec()
+        if mesh.size <= 1 or mesh.manual_axes:
+            return failed & call_back(_first_failures(checks))
+        # Every device raises: one that did not would wait for the others for ever.
+        return failed & per_device(call_back, mesh, whole, whole, _first_failures(checks))
+
+    return lax.cond(failed, report, lambda: failed)
 
 
 @_raise_on_host.def_vmap
