@@ -15,8 +15,7 @@ import pandas as pd
 
 import jaxgap as jg
 
-COLUMNS = {"year": int, "exporter": str, "importer": str}
-COLUMNS |= dict.fromkeys(["trade", "dist", "cntg", "lang", "clny"], float)
+COLUMNS = ["year", "exporter", "importer", "trade", "dist", "cntg", "lang", "clny"]
 PUBLISHED = {
     "log distance": (-0.841, 0.032),
     "common border": (0.437, 0.083),
@@ -27,15 +26,19 @@ PUBLISHED = {
 
 def read_rows(path):
     # By default pandas would read Namibia's code, NA, as a missing value.
-    rows = pd.read_csv(path, dtype=COLUMNS, keep_default_na=False, na_values=[""], index_col=False)
+    rows = pd.read_csv(path, keep_default_na=False, na_values=[""], skipinitialspace=True)
     if missing := [name for name in COLUMNS if name not in rows]:
-        raise ValueError(f"the first line does not name the columns {', '.join(missing)}")
+        raise ValueError(f"the first line must name, between commas, the columns {missing}")
+    rows = rows.dropna(how="all")
+    # A country spelled in two ways would have its domestic trade counted as foreign.
+    if odd := set(rows.exporter.dropna()) ^ set(rows.importer.dropna()):
+        raise ValueError(f"these appear only as exporter or only as importer: {odd}")
     return rows
 
 
 def as_flows(rows):
     """One market a year, without domestic trade. The two directions of a pair are one cluster."""
-    features = [np.log(rows.dist), rows.cntg, rows.lang, rows.clny]
+    features = [np.log(rows.dist.astype(float)), rows.cntg, rows.lang, rows.clny]
     exporter, importer = rows.exporter, rows.importer
     in_order = exporter < importer
     return jg.Flows.from_table(

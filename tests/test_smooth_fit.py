@@ -2,10 +2,10 @@
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 
 import jaxgap as jg
+from examples import trade
 from tests.tables import SHAPE, counted_moves, fit_counts, poisson
 
 
@@ -147,20 +147,12 @@ def test_intervals_cover_on_a_small_table_of_counts():
 
 
 def test_the_published_trade_table(data_dir, dtype):
-    rows = pd.read_csv(data_dir / "trade" / "trade.csv").sample(frac=1, random_state=0)
-    flows = jg.Flows.from_table(
-        rows.exporter,
-        rows.importer,
-        rows.trade,
-        rows.assign(dist=np.log(rows.dist))[["dist", "cntg", "lang", "clny"]],
-        market=rows.year,
-        allowed=rows.exporter != rows.importer,
-        clusters=lambda origin, destination, _: np.sort([origin, destination], axis=0).sum(axis=0),
-    )
+    rows = trade.read_rows(data_dir / "trade" / "trade.csv")
+    flows = trade.as_flows(rows.sample(frac=1, random_state=0))
     found = jg.fit(jg.LinearCost(np.zeros(4)), flows, epsilon=1.0)
     np.testing.assert_allclose(-found.cost.theta, [-0.841, 0.437, 0.247, -0.222], atol=1e-3)
     np.testing.assert_allclose(found.standard_errors.theta, [0.032, 0.083, 0.077, 0.116], atol=1e-3)
-    assert "dist 0.8409 0.03166" in " ".join(str(found).split())
+    assert "log distance 0.8409 0.03166" in " ".join(str(found).split())
 
 
 def test_the_worst_of_two_markets_is_fitted_under_ambiguity():
@@ -170,3 +162,13 @@ def test_the_worst_of_two_markets_is_fitted_under_ambiguity():
     robust = fit_counts(features, counts, allowed, ambiguity=jg.CVaRAmbiguitySet(None, 0.01))
     gaps = [jg.transport_gap(found.cost, flows, 1.0).max() for found in (robust, plain)]
     assert robust.loss == pytest.approx(float(gaps[0]), rel=1e-4) and gaps[0] < 0.95 * gaps[1]
+
+
+def test_the_trade_example_keeps_namibia_and_refuses_a_misspelt_country(tmp_path):
+    path, text = tmp_path / "trade.csv", ",".join(trade.COLUMNS) + "\n"
+    text += "2000, NA, ZA, 5, 900, 1, 1, 0\n2000,ZA,NA,7,900,1,1,0\n,,,,,,,\n"
+    path.write_text(text)
+    assert trade.read_rows(path).exporter.tolist() == ["NA", "ZA"]
+    path.write_text(text + "2000,za,ZA,90,200,0,0,0\n")
+    with pytest.raises(ValueError, match=r"only as exporter or only as importer: \{'za'\}"):
+        trade.read_rows(path)

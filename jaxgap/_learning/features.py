@@ -22,7 +22,8 @@ from jaxgap._transport.additive import additive_part
 BLOCK_ENTRIES = 2**21
 
 Cells = Float[Array, "g n m"]
-RowSums, ColumnSums = Float[Array, "g n p"], Float[Array, "g m p"]
+RowSums = Float[Array, "g n p"]
+ColumnSums = Float[Array, "g m p"]
 
 
 def contract(subscripts: str, *operands: Array) -> Array:

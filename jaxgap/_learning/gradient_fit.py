@@ -66,7 +66,7 @@ class _Objective(eqx.Module):
         else:
             value = self.ambiguity.worst_case(values, throw=False).value
         if self.ridge is not None:
-            learned = params if self.chart is None else parameters_of(cost)
+            learned = params if self.chart is None else self.chart(params)
             value += sum(jnp.sum(self.ridge * leaf**2) for leaf in jax.tree.leaves(learned)) / 2
         return value / self.epsilon, None
 

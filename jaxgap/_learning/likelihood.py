@@ -215,7 +215,7 @@ def build_model(
     amounts = jnp.where(cells, amounts, 0)
     seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
     problems = jnp.where(cells, costs, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
-    fitted = map_problems(lambda *problem: anneal(*problem, epsilon), problems, 1)
+    fitted = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
     likelihood = Entropic(features, seen, log_mass(seen), shares)
     return Model(
         likelihood, fitted.log_plan, units, _spread(features), fitted.converged.all()

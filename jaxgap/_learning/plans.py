@@ -1,11 +1,13 @@
 """The plan that a cost predicts for points, features or an observation, between any margins."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxgap._broadcast import broadcast
 from jaxgap._inputs import as_floats, as_mask, batch_shape
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel, product
@@ -53,18 +55,11 @@ def _plan(
         x, y = places
         batch_shape(x=(x, "rows x_coordinates"), y=(y, "columns y_coordinates"), **margins)
         a, b = complete_weights(a, b, (x.shape[-2], y.shape[-2]), x.dtype)
-        price = jnp.vectorize(
-            lambda *one: _price(cost, *one), signature="(n,d),(m,e),(n),(m)->(n,m),()"
-        )
-        costs, broken = price(x, y, a, b)
-    found, checks = solve_transport(
-        costs if allowed is None else jnp.where(allowed, costs, jnp.inf), a, b, epsilon
-    )
-    invalid = Check(broken, Status.INVALID_INPUT, _NOT_FINITE)
-    return nan_unless_ok(found.plan, jnp.maximum(found.status, status_of([invalid]))), [
-        invalid,
-        *checks,
-    ]
+        costs, broken = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a, b)
+    costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
+    found, checks = solve_transport(costs, a, b, epsilon)
+    checks = [Check(broken, Status.INVALID_INPUT, _NOT_FINITE), *checks]
+    return nan_unless_ok(found.plan, status_of(checks)), checks
 
 
 def _price(cost: CostModel, x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array]:

@@ -38,9 +38,9 @@ _SEPARATED = (
     "add a `ridge`, or fit the exact gap (epsilon=0) if the matching has no noise."
 )
 _UNFINISHED = (
-    "The fit had not converged after {steps} steps, at a moment residual of {residual:.2g}. The "
-    "data may be all but separated, or the features all but collinear: add a `ridge`, or use "
-    "float64."
+    "The fit had not converged after {steps} steps, at a moment residual of {residual:.2g}. Unless "
+    "`max_steps` cut it short, the data are all but separated or the features all but collinear: "
+    "add a `ridge`, or use float64."
 )
 _BAD_PENALTY = "`l1` and `ridge` must be finite and non-negative."
 

@@ -10,10 +10,9 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxgap._assignment.match import match
-from jaxgap._batching import map_problems
 from jaxgap._envelope import Motion
 from jaxgap._status import Status
-from jaxgap._transport.entropic import _follow, _solve
+from jaxgap._transport.entropic import entropic_plan
 
 
 class Regularizer(eqx.Module):
@@ -74,8 +73,7 @@ def _best_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
     uniform = jnp.full(len(scores), 1 / len(scores), scores.dtype)
-    problem = -scores, uniform, uniform, jnp.ones((), scores.dtype)
-    found = _follow(map_problems(_solve, problem, 0), *problem)
+    found = entropic_plan(-scores, uniform, uniform, jnp.ones((), scores.dtype))
     return jnp.where(found.converged, len(scores) * found.plan(uniform, uniform), jnp.nan)
 
 

@@ -6,7 +6,6 @@ The margins `a` and `b` each sum to one here. The value is `<cost, plan> + epsil
 import warnings
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,6 +20,7 @@ from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import additive_part
 from jaxgap._transport.scaling import anneal, finite, log_mass
+from jaxgap._trees import is_traced
 
 _MAX_SWEEPS = 20
 
@@ -41,7 +41,7 @@ class EntropicPlan(NamedTuple):
 def as_epsilon(epsilon: Any) -> Float[Array, "..."] | None:
     """None for the exact problem. A traced epsilon cannot be read, so it must be positive."""
     epsilon = as_numbers("epsilon", epsilon)
-    if not isinstance(epsilon, jax.core.Tracer) and not np.any(np.asarray(epsilon)):
+    if not is_traced(epsilon) and not np.any(np.asarray(epsilon)):
         return None
     return as_floats("epsilon", epsilon)
 
@@ -88,11 +88,15 @@ def entropic_value(
             + epsilon * (a.sum() * b.sum() - plan.sum())
         )
 
-    def solve() -> EntropicPlan:
-        problem = (cost, a, b, epsilon)
-        return _follow(map_problems(_solve, problem, 0), *problem)
+    return envelope(lagrangian, lambda: entropic_plan(cost, a, b, epsilon), "differentiable")
 
-    return envelope(lagrangian, solve, "differentiable")
+
+def entropic_plan(
+    cost: Float[Array, "n m"], a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
+) -> EntropicPlan:
+    """The optimum alone, which can also be differentiated in forward mode."""
+    problem = cost, a, b, epsilon
+    return _follow(map_problems(_solve, problem, 0), *problem)
 
 
 def _solve(cost: Array, a: Array, b: Array, epsilon: Array) -> EntropicPlan:

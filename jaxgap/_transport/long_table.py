@@ -139,7 +139,7 @@ def _permitted_cells(
     layout: _Layout, present: np.ndarray, allowed: Any, absent: str | None
 ) -> np.ndarray:
     # An origin or destination with no row at all in a market takes no part in that market.
-    permitted = present.any(axis=-1, keepdims=True) & present.any(axis=-2, keepdims=True)
+    permitted = present.max(axis=-1, keepdims=True) & present.max(axis=-2, keepdims=True)
     if allowed is not None:
         unknown = False if callable(allowed) else ~present
         permitted &= layout.spread("allowed", allowed, as_mask, permitted) | unknown

@@ -39,7 +39,7 @@ def rescale(
     b: Float[Array, " m"],
 ) -> Scaled:
     """Scale `exp(scores)`, which should be near the answer, until its margins are `a` and `b`."""
-    tolerance = jnp.finfo(scores.dtype).eps ** 0.75
+    tolerance = float(jnp.finfo(scores.dtype).eps) ** 0.75
 
     def step(state: tuple) -> tuple:
         log_kernel, potentials, kernel, _, count = state

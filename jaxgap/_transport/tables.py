@@ -16,6 +16,7 @@ from jaxgap._transport.long_table import as_codes, pivot
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
+from jaxgap._trees import is_traced
 
 Kind = Literal["counts", "amounts"]
 
@@ -256,7 +257,7 @@ def _cells(plan: Any, allowed: Any, clusters: Any) -> dict[str, tuple[Any, str]]
 
 def _as_clusters(labels: Any) -> Int[Array, "..."]:
     """Labels of any type as codes from zero, all smaller than the number of labels."""
-    if isinstance(labels, jax.core.Tracer):
+    if isinstance(labels, jax.Array) and is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=labels.size)[1].reshape(labels.shape)
     return jnp.asarray(as_codes("clusters", labels)[1].astype(np.int32))
 

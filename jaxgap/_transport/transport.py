@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from jaxgap._broadcast import broadcast
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats, batch_shape
 from jaxgap._slopes import slope_only
@@ -20,7 +20,6 @@ from jaxgap._transport.entropic import (
     entropic_value,
 )
 from jaxgap._transport.exact import ExactPlan, exact_plan
-from jaxgap._trees import over_axes
 
 # Weights are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-5
@@ -101,14 +100,8 @@ def solve_transport(
     """`transport` for arrays of the right shapes. It never raises; `epsilon=None` is exact."""
     a, b = complete_weights(a, b, cost.shape[-2:], cost.dtype)
     dtype = jnp.result_type(cost, a, b)
-    parts = [(cost, 2), (a, 1), (b, 1)] + ([] if epsilon is None else [(epsilon, 0)])
-    batch = np.broadcast_shapes(*(part.shape[: part.ndim - axes] for part, axes in parts))
-    return over_axes(_solve_one, len(batch))(
-        *(
-            jnp.broadcast_to(part.astype(dtype), batch + part.shape[part.ndim - axes :])
-            for part, axes in parts
-        )
-    )
+    parts = [part.astype(dtype) for part in (cost, a, b, epsilon) if part is not None]
+    return broadcast(_solve_one, [2, 1, 1, 0][: len(parts)], *parts)
 
 
 def complete_weights(
@@ -117,10 +110,8 @@ def complete_weights(
     """A missing side is uniform, with the other's sum or else a sum of one."""
     given = b if a is None else a
     total = jnp.ones(1, dtype) if given is None else given.sum(axis=-1, keepdims=True)
-    n, m = shape
-    return (total / n).repeat(n, -1) if a is None else a, (total / m).repeat(
-        m, -1
-    ) if b is None else b
+    even_a, even_b = ((total / size).repeat(size, axis=-1) for size in shape)
+    return even_a if a is None else a, even_b if b is None else b
 
 
 def _solve_one(
