@@ -4,7 +4,7 @@
 
 The data are the RAND Health Insurance Experiment's, which statsmodels ships. The network predicts
 log(1 + visits to a doctor). The groups are self-rated health: only 1.5% say that theirs is poor.
-A person's years are adjacent rows, so the data are halved in blocks of rows rather than at random.
+Neighbouring rows often have the same features, so the data are halved in blocks, not at random.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from statsmodels.datasets import randhie
 import jaxgap as jg
 
 GROUPS = ["excellent", "good", "fair", "poor"]
-STEPS = 300
+STEPS = 1000
 WORST_FIFTH = jg.CVaRAmbiguitySet(None, tail=0.2)
 
 
@@ -56,7 +56,7 @@ RISKS = {
 
 def train(risk, features, target, members):
     network = eqx.nn.MLP(features.shape[1], "scalar", 8, 1, jnp.tanh, key=jax.random.key(0))
-    optimizer = optax.adamw(optax.cosine_decay_schedule(0.02, STEPS), weight_decay=0.3)
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
 
     @eqx.filter_jit
     def step(network, state):

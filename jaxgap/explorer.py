@@ -89,7 +89,7 @@ class Explorer:
         self.resample = Button(box(0.85, 0.07, 0.13, 0.07), "New sample", useblit=False)
 
         self._background = None
-        self.theta.drawon = False
+        self.theta.drawon = self.size.drawon = False
         self.theta.vline.remove()
         self.size.vline.remove()
         self.theta.on_changed(lambda _: self._move_theta())

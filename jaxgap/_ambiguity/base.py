@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
-from jaxgap._ambiguity.sweep import stored, sweep
 from jaxgap._broadcast import broadcast
 from jaxgap._inputs import as_floats, batch_shape
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._sweep import stored, sweep
 
 # How many roundings a distribution may be outside a set and still count as on its boundary.
 ROUNDINGS = 32

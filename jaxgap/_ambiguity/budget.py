@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._ambiguity.search import Bracket, End, search
-from jaxgap._ambiguity.sweep import fold
 from jaxgap._loops import while_loop
+from jaxgap._sweep import fold
 from jaxgap._transport.scaling import finite
 from jaxgap._trees import select
 

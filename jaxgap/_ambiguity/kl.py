@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._ambiguity.base import as_nominal
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
-from jaxgap._ambiguity.sweep import sweep
 from jaxgap._inputs import as_floats
+from jaxgap._sweep import sweep
 
 # Scores are measured from the mean loss while the highest stays under this, far from overflow.
 _HIGHEST_SCORE = 20

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import Losses
 from jaxgap._ambiguity.search import Bracket, End, float_below, search
-from jaxgap._ambiguity.sweep import sweep
 from jaxgap._slopes import slope_only
+from jaxgap._sweep import sweep
 
 
 class Split(NamedTuple):

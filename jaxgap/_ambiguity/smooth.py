@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, held
-from jaxgap._ambiguity.sweep import sweep
 from jaxgap._envelope import envelope
 from jaxgap._slopes import slope_only
+from jaxgap._sweep import sweep
 from jaxgap._trees import select
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._broadcast import broadcast
-from jaxgap._envelope import Motion
+from jaxgap._envelope import Motion, envelope
 from jaxgap._inputs import as_floats, as_numbers
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
+from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._sweep import sweep
 from jaxgap._transport.scaling import finite
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
@@ -114,21 +115,46 @@ def _named_losses(name: str, scores: Array, observed: Array) -> tuple[Array, lis
 
 
 def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
-    regularizer, axes = READY_MADE[name]
-    usable = (scores < jnp.inf) & ((scores > -jnp.inf) | (observed == 0))
-    shares = jnp.where(observed >= 0, observed, jnp.nan)
-    sums = jnp.stack([shares.sum(axis) for axis in range(axes)])
+    penalty, argmax, axes, smooth = READY_MADE[name]
+    scores, observed, checks = _prepared(scores, observed, axes)
+
+    def terms(scores: Array, observed: Array, z: Array) -> tuple[Array, Array]:
+        """Each entry's part of the loss, and of the size of its rounding error."""
+        parts = penalty(observed), -penalty(z), finite(scores) * (z - observed)
+        return parts[0] + parts[1] + parts[2], abs(parts[0]) + abs(parts[1]) + abs(parts[2])
+
+    def gap(z: Array) -> Array:
+        arrays = scores.ravel(), observed.ravel(), z.ravel()
+        loss, size = sweep("sum sum", terms, *arrays)
+        # The observation is feasible, so a negative loss is only rounding.
+        rounding = jnp.maximum(2 * jnp.finfo(loss.dtype).eps * size, -loss)
+        return win_ties(loss + slope_only(terms(*arrays)[0].sum()), rounding, smooth)
+
+    loss, _ = envelope(gap, lambda: argmax(scores), "differentiable" if smooth else "constant")
+    checks.append(Check(jnp.isnan(loss), Status.NOT_CONVERGED, _STALLED))
+    return nan_unless_ok(loss, status_of(checks)), checks
+
+
+def _prepared(scores: Array, observed: Array, axes: int) -> tuple[Array, Array, list[Check]]:
+    """Scores whose highest in each line is zero, which changes no loss and suits float32."""
+
+    def terms(scores: Array, observed: Array) -> tuple[Array, Array]:
+        usable = (scores > -jnp.inf) | ((scores == -jnp.inf) & (observed == 0))
+        return jnp.where(observed >= 0, observed, jnp.nan), jnp.where(usable, scores, jnp.inf)
+
+    feasible, usable = jnp.bool(True), jnp.bool(True)
+    for _ in range(axes):
+        mass, top = sweep("sum max", terms, scores, observed)
+        feasible &= jnp.all(jnp.abs(mass - 1) <= _SUM_TOLERANCE)
+        usable &= jnp.all(top < jnp.inf)
+        scores, observed = (scores - finite(top)[..., None]).T, observed.T
     checks = [
-        Check(~jnp.all(jnp.abs(sums - 1) <= _SUM_TOLERANCE), Status.INFEASIBLE, _INFEASIBLE[axes]),
-        Check(~usable.all(), Status.INVALID_INPUT, _BAD_SCORES),
+        Check(~feasible, Status.INFEASIBLE, _INFEASIBLE[axes]),
+        Check(~usable, Status.INVALID_INPUT, _BAD_SCORES),
     ]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
-    valid = status_of(checks) == Status.OK
-    scores, observed = jnp.where(valid, scores, 0), jnp.where(valid, observed, 0)
-    for axis in range(axes):  # The loss ignores such shifts, and float32 needs them.
-        scores -= finite(lax.stop_gradient(scores).max(axis, keepdims=True))
-    loss = _gap(regularizer.motion, False)(scores, observed, regularizer)
-    checks.append(Check(jnp.isnan(loss), Status.NOT_CONVERGED, _STALLED))
-    # The observation is feasible, so a negative loss is only rounding.
-    loss = win_ties(loss, -loss, smooth=regularizer.motion == "differentiable")
-    return nan_unless_ok(loss, status_of(checks)), checks
+    return (
+        jnp.where(feasible & usable, scores, 0),
+        jnp.where(feasible & usable, observed, 0),
+        checks,
+    )

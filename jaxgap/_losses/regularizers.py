@@ -38,22 +38,16 @@ class Regularizer(eqx.Module):
 
 
 class ReadyMade(NamedTuple):
-    """A regulariser on the simplex (one axis) or the assignment polytope (two)."""
+    """A sum of elementwise `terms` on the simplex (one axis) or the assignment polytope (two)."""
 
-    regularizer: Regularizer
+    terms: Callable[[Array], Array]
+    argmax: Callable[[Array], Array]
     axes: int
+    smooth: bool
 
 
-def _nothing(z: Array) -> Float[Array, ""]:
-    return jnp.zeros((), z.dtype)
-
-
-def _negative_entropy(z: Array) -> Float[Array, ""]:
-    return jnp.sum(z * jnp.log(jnp.where(z > 0, z, 1)))
-
-
-def _half_square(z: Array) -> Float[Array, ""]:
-    return jnp.sum(z * z) / 2
+def _negative_entropy(z: Array) -> Array:
+    return z * jnp.log(jnp.where(z > 0, z, 1))
 
 
 def _best_class(scores: Float[Array, " k"]) -> Float[Array, " k"]:
@@ -78,13 +72,9 @@ def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 READY_MADE = {
-    "perceptron": ReadyMade(Regularizer(_nothing, _best_class, motion="constant"), 1),
-    "logistic": ReadyMade(
-        Regularizer(_negative_entropy, jax.nn.softmax, motion="differentiable"), 1
-    ),
-    "sparsemax": ReadyMade(Regularizer(_half_square, _sparsemax, motion="differentiable"), 1),
-    "assignment": ReadyMade(Regularizer(_nothing, _best_assignment, motion="constant"), 2),
-    "entropic_assignment": ReadyMade(
-        Regularizer(_negative_entropy, _soft_assignment, motion="differentiable"), 2
-    ),
+    "perceptron": ReadyMade(jnp.zeros_like, _best_class, axes=1, smooth=False),
+    "logistic": ReadyMade(_negative_entropy, jax.nn.softmax, axes=1, smooth=True),
+    "sparsemax": ReadyMade(lambda z: z * z / 2, _sparsemax, axes=1, smooth=True),
+    "assignment": ReadyMade(jnp.zeros_like, _best_assignment, axes=2, smooth=False),
+    "entropic_assignment": ReadyMade(_negative_entropy, _soft_assignment, axes=2, smooth=True),
 }

@@ -1,4 +1,4 @@
-"""Several reductions in one pass over the data. They are for searches, and have no derivative."""
+"""Several reductions in one pass over the data. They have no derivative."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
