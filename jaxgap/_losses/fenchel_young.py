@@ -13,7 +13,6 @@ from jaxgap._envelope import Motion, envelope
 from jaxgap._inputs import as_floats, as_numbers
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
-from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import sweep
 from jaxgap._transport.scaling import finite
@@ -118,17 +117,12 @@ def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[
     penalty, argmax, axes, smooth = READY_MADE[name]
     scores, observed, checks = _prepared(scores, observed, axes)
 
-    def terms(scores: Array, observed: Array, z: Array) -> tuple[Array, Array]:
-        """Each entry's part of the loss, and of the size of its rounding error."""
-        parts = penalty(observed), -penalty(z), finite(scores) * (z - observed)
-        return parts[0] + parts[1] + parts[2], abs(parts[0]) + abs(parts[1]) + abs(parts[2])
-
     def gap(z: Array) -> Array:
-        arrays = scores.ravel(), observed.ravel(), z.ravel()
-        loss, size = sweep("sum sum", terms, *arrays)
+        terms = finite(scores) * (z - observed)
+        loss = jnp.sum(terms + (penalty(observed) - penalty(z)))
         # The observation is feasible, so a negative loss is only rounding.
-        rounding = jnp.maximum(2 * jnp.finfo(loss.dtype).eps * size, -loss)
-        return win_ties(loss + slope_only(terms(*arrays)[0].sum()), rounding, smooth)
+        rounding = jnp.maximum(2 * jnp.finfo(loss.dtype).eps * jnp.abs(terms).sum(), -loss)
+        return win_ties(loss, rounding, smooth)
 
     loss, _ = envelope(gap, lambda: argmax(scores), "differentiable" if smooth else "constant")
     checks.append(Check(jnp.isnan(loss), Status.NOT_CONVERGED, _STALLED))
