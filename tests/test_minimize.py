@@ -141,3 +141,11 @@ def test_failures_name_their_cause():
         jg.minimize(squared_error, np.ones(12), (data[0], data[1][:5]), batch_size=2)
     with pytest.raises(TypeError, match="must be like"):
         jg.minimize(squared_error, np.ones(12), data, optimizer=optax.adam)
+
+
+def test_optax_reaches_the_minimum_on_a_simplex():
+    data, project = regression(1), optax.projections.projection_simplex
+    found = jg.minimize(
+        absolute_error, np.ones(12), data, project=project, optimizer=optax.adam(0.03)
+    )
+    np.testing.assert_allclose(found.loss, least_absolute_error(*data, (0, None), 1), rtol=1e-3)

@@ -124,7 +124,7 @@ def stability(
         found = [_probe(objective, sample, duals, point) for point in points]
         return [np.reshape(part, (len(points), -1)) for part in zip(*found, strict=True)]
 
-    [[level]], _, _ = slopes_at(centre)
+    [[level]], _ = slopes_at(centre)
     slack = tolerance * saving
     directions, curvatures, flat = _curvature(slopes_at, centre, _tangents(frame, chart), slack)
     ends, stops = _extremes(objective, sample, duals, centre, chart, level, np.asarray(slack))
@@ -136,9 +136,10 @@ def stability(
     below, above = np.where(np.ravel(unseen), np.inf, ends).reshape(2, *values.shape)
     signed = np.ones(values.shape, bool) if values.ndim == 1 else np.eye(*values.shape, dtype=bool)
     floor = np.where(signed & isinstance(cost, Metric), 0, -np.inf)
-    # By convexity every diagonal metric fits if those with a single weight do.
-    corners = np.diag(np.ravel(frame.spread > 0) * 1e3 * np.linalg.norm(centre))
-    every = isinstance(cost, DiagonalCost) and (slopes_at(corners)[0] <= level + slack).all()
+    every = isinstance(cost, DiagonalCost)
+    if every:  # By convexity, every diagonal metric fits if those with a single weight do.
+        allowances = (level + slack) / saving * np.asarray(frame.saving_slope / frame.unit)
+        every = (slopes_at(np.eye(count))[0][:, 0] <= allowances).all()
     return Stability(
         *jax.device_put((values, np.maximum(values - below, floor), values + above)),
         *jax.device_put(((directions @ chart.T).reshape(-1, *values.shape), curvatures / saving)),
@@ -192,24 +193,18 @@ def _curvature(
         found = slopes_at(point + _RADIUS * size * np.stack([directions, -directions]))
         return [part.reshape(2, len(directions), -1) for part in found]
 
-    _, gradients, _ = both_ways(tangents)
+    _, gradients = both_ways(tangents)
     secant = (gradients[0] - gradients[1]) @ tangents.T
     directions = np.linalg.eigh(secant + secant.T)[1].T @ tangents
-    values, _, reached = both_ways(directions)
-    rises = values[:, :, 0] - slopes_at(point)[0][0]
-    # A metric's boundary can cut a step short, and a short step shows nothing.
-    lengths = np.linalg.norm(reached - point, axis=2) / size
-    flat = ((rises <= slack) & (lengths > _RADIUS / 2)).any(axis=0)
-    curvatures = 2 * rises.sum(axis=0) / np.maximum((lengths**2).sum(axis=0), _RADIUS**2 / 4)
-    order = np.argsort(curvatures)
-    return size * directions[order], curvatures[order], flat[order]
+    rises = both_ways(directions)[0][:, :, 0] - slopes_at(point)[0][0]
+    order = np.argsort(rises.sum(axis=0))
+    rises = rises[:, order]
+    return size * directions[order], rises.sum(axis=0) / _RADIUS**2, (rises <= slack).any(axis=0)
 
 
 @eqx.filter_jit
 def _probe(objective: Objective, sample: Sample, duals: Array, point: Array) -> tuple[Array, ...]:
-    """The loss and its gradient at the nearest feasible point, and that point."""
-    point = objective.frame.region(point)
-    return *jax.value_and_grad(lambda at: objective(at, sample, None, duals)[0])(point), point
+    return jax.value_and_grad(lambda at: objective(at, sample, None, duals)[0])(point)
 
 
 @eqx.filter_jit

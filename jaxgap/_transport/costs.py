@@ -1,5 +1,6 @@
 """Cost models: pytrees that are called as `cost(x, y)` on one pair of points."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -154,10 +155,22 @@ def as_callable(name: str, function: Any) -> Any:
 
 def pair_cost(cost: CostModel, x: Array, y: Array) -> Float[Array, ""]:
     """`cost(x, y)` as a float scalar. A network's output of shape (1,) counts as one."""
-    value = as_floats("cost(x, y)", cost(x, y))
+    ott = sys.modules.get("ott.geometry.costs")
+    from_ott = ott is not None and isinstance(cost, ott.CostFn)
+    value = as_floats("cost(x, y)", _ott_cost(cost, x, y) if from_ott else cost(x, y))
     if value.size != 1:
         raise ValueError(f"`cost(x, y)` must be one number a pair, but has shape {value.shape}.")
     return value.reshape(())
+
+
+def _ott_cost(cost: Any, x: Array, y: Array) -> Array:
+    def price(cost: Any, x: Array, y: Array) -> Array:
+        # `SqEuclidean` expands its square, which loses digits far from the origin.
+        return cost.h(x - y) if type(cost).__name__ == "SqEuclidean" else cost(x, y)
+
+    # Under differentiation ott's norm has the right slope at zero, but the wrong value.
+    sloped = price(cost, x, y)
+    return price(*jax.lax.stop_gradient((cost, x, y))) + (sloped - jax.lax.stop_gradient(sloped))
 
 
 def _half_square(metric: Metric, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
