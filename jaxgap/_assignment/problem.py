@@ -20,13 +20,18 @@ class Lanes(NamedTuple):
     put: Callable  # (vector, lane, scalar) -> vector
     publish: Callable  # (name=vector): a GPU copies it to shared memory
     read: Callable  # (name, vector, lane): a cheap `get`, of a lane unchanged since `publish`
-    min: Callable  # of floats; NaN counts as -inf
+    ordered: Callable  # floats as something in the same order, with NaN as -inf
+    unordered: Callable
+    min_ordered: Callable
     min_non_negative: Callable  # of keys or integers, passing over the negative ones
     two_least: Callable  # a near-least lane, and roughly the two least values
     total: Callable
     key: Callable  # a float as something that keeps its sign, and its order when non-negative
     unkey: Callable
     relabel: Callable  # `where(mask, integer, vector)`, for integers of at least -1
+
+    def min(self, x: Float[Array, " columns"]) -> Float[Array, ""]:
+        return self.unordered(self.min_ordered(self.ordered(x)))
 
 
 def is_squarish(rows: Any, columns: Any) -> Any:

@@ -44,29 +44,32 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
     """Place the first `count` rows of the queue, unless one fails or the problem proves hard."""
     lanes = problem.lanes
 
-    def place_rows(search: Search) -> Search:
+    def place_rows(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        search, rank = state
         duals = search.duals
 
-        def best_column(placed: Array, owner: Array) -> tuple[Array, ...]:
-            slack = problem.load_row(problem.queued(placed)) - duals
-            floor = lanes.min(slack)
-            return placed, owner, slack, floor, *_first(lanes, slack == floor, owner)
+        def best_column(placed: Array, owner: Array, rank: Array) -> tuple[Array, ...]:
+            slack = lanes.ordered(problem.load_row(problem.queued(placed)) - duals)
+            floor = lanes.min_ordered(slack)
+            return placed, owner, rank, lanes.unordered(floor), *_first(lanes, slack == floor, rank)
 
         def needs_no_search(state: tuple) -> Array:
             placed, _, _, floor, _, is_free = state
             return is_free & (jnp.abs(floor) < np.inf) & (placed < count - INT(1))
 
         def take(state: tuple) -> tuple:
-            placed, owner, _, _, column, _ = state
-            return best_column(placed + INT(1), lanes.put(owner, column, problem.queued(placed)))
+            placed, owner, rank, _, column, _ = state
+            owner = lanes.put(owner, column, problem.queued(placed))
+            return best_column(placed + INT(1), owner, _taken(lanes, rank, column))
 
         # Most rows of an easy problem find their best column free.
-        state = while_loop(needs_no_search, take, best_column(search.placed, search.owner))
-        placed, owner, slack, floor, column, is_free = state
+        state = while_loop(needs_no_search, take, best_column(search.placed, search.owner, rank))
+        placed, owner, rank, floor, column, is_free = state
+        slack = problem.load_row(problem.queued(placed)) - duals
         least = jnp.abs(floor - floor)  # zero, or NaN if the row has no valid column
         distance = _settled(lanes, lanes.key(jnp.abs(slack - floor)), column, least)
         start = _Frontier(distance, problem.full(NONE), least, column, is_free, search.scans)
-        end = _nearest_free(problem, start, owner, duals)
+        end = _nearest_free(problem, start, owner, rank, duals)
         shortfall = lanes.unkey(end.distance) + end.least
         return Search(
             placed + INT(1),
@@ -74,29 +77,37 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
             jnp.where((end.distance < 0) & (shortfall > 0), duals - shortfall, duals),
             jnp.where(jnp.abs(floor) < np.inf, end.least, floor),
             end.scans,
-        )
+        ), _taken(lanes, rank, end.column)
 
-    def unfinished(search: Search) -> Array:
+    def unfinished(state: tuple[Search, Array]) -> Array:
+        search, _ = state
         gives_up = impatient & _proves_hard(problem, search)
         return (search.placed < count) & search.is_sound() & ~gives_up
 
     start = Search(INT(0), problem.full(NONE), duals, problem.real(0), INT(0))
-    return while_loop(unfinished, place_rows, start)
+    return while_loop(unfinished, place_rows, (start, lanes.index))[0]
 
 
-def _first(lanes: Lanes, tied: Bool[Array, " columns"], owner: Array) -> tuple[Array, Array]:
-    """One of the tied columns, and whether it is free. A free one wins, since it ends the search."""
-    width = INT(1 << (len(lanes.index) - 1).bit_length())
-    rank = jnp.where(owner < 0, lanes.index, lanes.index + width)
+def _span(lanes: Lanes) -> np.int32:
+    return INT(1 << (len(lanes.index) - 1).bit_length())
+
+
+def _taken(lanes: Lanes, rank: Array, column: Array) -> Array:
+    """A column's rank is its index, plus a power of two once it has an owner."""
+    return lanes.put(rank, column, column + _span(lanes))
+
+
+def _first(lanes: Lanes, tied: Bool[Array, " columns"], rank: Array) -> tuple[Array, Array]:
+    """One of the tied columns, and whether it is free. A free one wins: it ends the search."""
     first = lanes.min_non_negative(jnp.where(tied, rank, NONE))
-    return first & (width - INT(1)), first < width
+    return first & (_span(lanes) - INT(1)), first < _span(lanes)
 
 
 def _settled(lanes: Lanes, distance: Array, column: Array, least: Array) -> Array:
     return lanes.put(distance, column, lanes.key(-jnp.maximum(least, np.finfo(least.dtype).tiny)))
 
 
-def _nearest_free(problem: Problem, start: _Frontier, owner: Array, duals: Array) -> _Frontier:
+def _nearest_free(problem: Problem, start: _Frontier, owner: Array, rank: Array, duals: Array) -> _Frontier:
     """Each step settles another column, so the width bounds the loop."""
     lanes = problem.lanes
     lanes.publish(owner=owner, duals=duals)
@@ -109,7 +120,7 @@ def _nearest_free(problem: Problem, start: _Frontier, owner: Array, duals: Array
         via = lanes.relabel(offer < now.distance, now.column, now.via)
         distance = jnp.minimum(offer, now.distance)
         nearest = lanes.min_non_negative(distance)
-        column, is_free = _first(lanes, distance == nearest, owner)
+        column, is_free = _first(lanes, distance == nearest, rank)
         least = lanes.unkey(nearest)
         distance = _settled(lanes, distance, column, least)
         return _Frontier(distance, via, least, column, is_free, now.scans + INT(1))
@@ -131,11 +142,17 @@ def _flipped(lanes: Lanes, path: _Frontier, owner: Array, new_row: Array) -> Arr
 
 
 def _proves_hard(problem: Problem, search: Search) -> Bool[Array, ""]:
-    """Random costs take about columns / (free columns) scans a row, and hard ones far more."""
+    """Whether an auction would finish sooner, judged early since the last rows cost the most.
+
+    Random costs take about columns / (free columns) scans a row. The larger the problem, the
+    smaller the excess over that which foretells a long tail.
+    """
     real = problem.real
-    placed, size = real(search.placed), real(problem.columns)
-    excess = real(search.scans) - size / real(2)
-    return excess * (size - real(0.9) * placed) > real(3.5) * placed * size
+    size = real(problem.columns)
+    done, spent = real(search.placed) / size, real(search.scans) / size
+    patience = jnp.maximum(real(0.8), real(1400) / jnp.maximum(size, real(400)))
+    behind = (spent - real(0.5)) * (real(1) - real(0.9) * done) > patience * done
+    return (behind & (done < 0.92)) | (spent > 50)
 
 
 def matched_costs(problem: Problem, owner: Array) -> Float[Array, " columns"]:

@@ -66,21 +66,25 @@ def _least(integers: Array) -> Array:
     return integers.min()
 
 
+def _reorder(bits: Array) -> Array:
+    """Its own inverse, between a float's bits and an integer in the float's order."""
+    return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
+
+
 @_traced_once
-def _min(x: Array) -> Array:
-    """Reduced as integers in the same order, since a float reduction runs scalar."""
+def _ordered(x: Array) -> Array:
+    """Integers, since a float reduction runs scalar."""
+    return _reorder(_bits(jnp.where(x == x, x, -jnp.inf)))
 
-    def reorder(bits: Array) -> Array:
-        return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
-    folded = _fold(x)
-    least = _least(reorder(_bits(jnp.where(folded == folded, folded, -jnp.inf))))
-    return _bits(reorder(least), "float")
+@_traced_once
+def _min(integers: Array) -> Array:
+    return _least(_fold(integers))
 
 
 @_traced_once
 def _min_non_negative(x: Array) -> Array:
-    return _bits(_least(_fold(_bits(x, "uint"))))
+    return _bits(_min(_bits(x, "uint")))
 
 
 @_traced_once
@@ -125,7 +129,9 @@ def lanes(width: int, dtype: Any) -> Lanes:
         put=put,
         publish=lambda **_: None,
         read=lambda _, x, lane: get(x, lane),
-        min=_min,
+        ordered=_ordered,
+        unordered=lambda x: _bits(_reorder(x), "float"),
+        min_ordered=_min,
         min_non_negative=_min_non_negative,
         two_least=_two_least,
         total=total,

@@ -72,7 +72,7 @@ def auction(problem: Problem, duals: Duals) -> Duals:
     count, real = problem.columns, problem.real
     scale = typical_slack(problem, duals)
     # The last few rows of a phase make most of its bids, and move the duals least.
-    enough = count - (count >> 7) - INT(1)
+    enough = count - jnp.minimum(count >> 7, INT(12)) - INT(1)
 
     def slack(place: Array, duals: Duals) -> Duals:
         return problem.load_row(problem.queued(place)) - duals
@@ -98,7 +98,7 @@ def auction(problem: Problem, duals: Duals) -> Duals:
         start = _Bidding(duals, floors, problem.full(NONE), INT(0), INT(1), bids_left, INT(0))
         end = while_loop(lambda now: (now.waiting <= enough) & (now.bids_left > 0), bid, start)
         # Once leads often exceed epsilon, the search finishes sooner than another phase would.
-        sharp = end.clear_wins > count >> 3
+        sharp = end.clear_wins > count >> (3 if problem.shape[1] < 1024 else 2)
         return end.duals, end.floors, epsilon / real(SHRINK), end.bids_left, sharp
 
     def coarse(state: tuple) -> Array:

@@ -33,18 +33,13 @@ def solve_in_waves(problems: Problems) -> Solutions:
 
 def _solve_one(problem: Problems) -> Solutions:
     cost, queue, column_mask, init = problem
-    lanes = simd.lanes(cost.shape[1], cost.dtype)._replace(
-        min=lambda x: jnp.where(x == x, x, -np.inf).min(), total=partial(_sum, axis=0)
-    )
+    total = partial(jnp.sum, promote_integers=False)
+    lanes = simd.lanes(cost.shape[1], cost.dtype)._replace(min_ordered=jnp.min, total=total)
     masks = None if queue is None or column_mask is None else (queue, column_mask)
     described = describe(
         lanes, cost.shape, partial(simd.get, cost), simd.entry, masks, init, cost.dtype
     )
     return solve(described, Method(_column_minima, _annealed, _annealed, _waves, _matched_costs))
-
-
-def _sum(x: Array, axis: int) -> Array:
-    return x.sum(axis, dtype=x.dtype)
 
 
 def _queued_rows(problem: Problem) -> Float[Array, "places columns"]:
