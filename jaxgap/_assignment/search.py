@@ -48,23 +48,28 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
         search, rank = state
         duals = search.duals
 
-        def best_column(placed: Array, owner: Array, rank: Array) -> tuple[Array, ...]:
-            slack = lanes.ordered(problem.load_row(problem.queued(placed)) - duals)
-            floor = lanes.min_ordered(slack)
-            return placed, owner, rank, lanes.unordered(floor), *_first(lanes, slack == floor, rank)
-
-        def needs_no_search(state: tuple) -> Array:
-            placed, _, _, floor, _, is_free = state
-            return is_free & (jnp.abs(floor) < np.inf) & (placed < count - INT(1))
-
-        def take(state: tuple) -> tuple:
-            placed, owner, rank, _, column, _ = state
-            owner = lanes.put(owner, column, problem.queued(placed))
-            return best_column(placed + INT(1), owner, _taken(lanes, rank, column))
+        def take_best_column(state: tuple) -> tuple:
+            placed, owner, rank, *_ = state
+            row = problem.queued(placed + INT(1))
+            slack = lanes.ordered(problem.load_row(row) - duals)
+            least = lanes.min_ordered(slack)
+            floor, (column, is_free) = lanes.unordered(least), _first(lanes, slack == least, rank)
+            goes_on = is_free & (jnp.abs(floor) < np.inf) & (placed + INT(2) < count)
+            owner = lanes.put(owner, column, jnp.where(is_free, row, lanes.get(owner, column)))
+            return (
+                placed + INT(1),
+                owner,
+                _taken(lanes, rank, column),
+                floor,
+                column,
+                is_free,
+                goes_on,
+            )
 
         # Most rows of an easy problem find their best column free.
-        state = while_loop(needs_no_search, take, best_column(search.placed, search.owner, rank))
-        placed, owner, rank, floor, column, is_free = state
+        state = (search.placed - INT(1), search.owner, rank, search.reach, NONE, np.True_, np.True_)
+        state = while_loop(lambda state: state[-1], take_best_column, state)
+        placed, owner, rank, floor, column, is_free, _ = state
         slack = problem.load_row(problem.queued(placed)) - duals
         least = jnp.abs(floor - floor)  # zero, or NaN if the row has no valid column
         distance = _settled(lanes, lanes.key(jnp.abs(slack - floor)), column, least)
@@ -107,7 +112,9 @@ def _settled(lanes: Lanes, distance: Array, column: Array, least: Array) -> Arra
     return lanes.put(distance, column, lanes.key(-jnp.maximum(least, np.finfo(least.dtype).tiny)))
 
 
-def _nearest_free(problem: Problem, start: _Frontier, owner: Array, rank: Array, duals: Array) -> _Frontier:
+def _nearest_free(
+    problem: Problem, start: _Frontier, owner: Array, rank: Array, duals: Array
+) -> _Frontier:
     """Each step settles another column, so the width bounds the loop."""
     lanes = problem.lanes
     lanes.publish(owner=owner, duals=duals)

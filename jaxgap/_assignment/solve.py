@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jaxgap._assignment.problem import INT, NONE, Problem, Solutions, is_squarish
 from jaxgap._assignment.search import matched_costs, shortest_paths
-from jaxgap._assignment.starts import Duals, auction, centred_minima, column_minima, finite
+from jaxgap._assignment.starts import Duals, auction, centred_minima, column_minima
 from jaxgap._loops import fold_range, while_loop
 from jaxgap._status import Status
 
@@ -51,8 +51,8 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
 
     def centred(duals: Duals) -> Duals:
         mean = total(jnp.where(is_real, duals, zeros)) / problem.real(columns)
-        # Rounded to the costs' own spacing, so that subtracting them from a cost is exact.
-        level = 2 * finite(jnp.abs(problem.lanes.min(problem.load_row(problem.queued(INT(0))))))
+        # Rounded to the spacing of the costs, whose level the mean carries, so that slacks are exact.
+        level = 2 * jnp.abs(mean)
         return jnp.where(is_real, ((duals - mean) + level) - level, zeros)
 
     def improve(_: Array, duals: Duals) -> Duals:
@@ -80,20 +80,21 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
         matched = jnp.where(owner >= 0, method.matched_costs(problem, owner), zeros)
         size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(DUAL_LIMIT)
-        precise = total(size - jnp.abs(matched)) <= 0
+        oversize = total(size - jnp.abs(matched))
         sound, complete = search.is_sound(), search.placed >= count
         from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))
-        done = (complete & sound & precise) | (from_zero & (complete | ~sound))
+        done = (complete & sound & (oversize <= 0)) | (from_zero & (complete | ~sound))
         retry = jnp.where(impatient & sound & (warm | ~complete), THOROUGH, SAFE)
-        return jnp.where(done, DONE, retry), owner, search.duals, matched, search.reach
+        overflowed = sound & ~(oversize < np.inf)
+        reach = jnp.where(overflowed, problem.real(-np.inf), search.reach)
+        return jnp.where(done, DONE, retry), owner, search.duals, matched, reach
 
     first = jnp.where(improvable & (rows < QUICK_ROWS) & (warm == 0), THOROUGH, QUICK)
     start = (first, nobody, zeros, zeros, problem.real(0))
     _, owner, duals, matched, reach = while_loop(lambda state: state[0] < DONE, attempt, start)
-    overflowed = (reach < np.inf) & (problem.lanes.min(duals) == -np.inf)
     if square is not True:  # Unmatched columns share the greatest dual, which must be zero.
         top = -problem.lanes.min(jnp.where(is_real, -duals, problem.full(np.inf)))
         duals = jnp.where(owner < 0, zeros, duals - jnp.where(square, problem.real(0), top))
     status = jnp.where(reach < np.inf, INT(Status.OK), INT(Status.INFEASIBLE))
-    status = jnp.where((reach == -np.inf) | overflowed, INT(Status.INVALID_INPUT), status)
+    status = jnp.where(reach == -np.inf, INT(Status.INVALID_INPUT), status)
     return Solutions(owner, duals, matched, status)

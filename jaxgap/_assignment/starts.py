@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment.problem import INT, NONE, Problem
@@ -42,18 +43,30 @@ def centred_minima(problem: Problem) -> Duals:
     return column_minima(problem, problem.rows, means)
 
 
-def typical_slack(problem: Problem, duals: Duals) -> Float[Array, ""]:
-    """A geometric mean over a few rows, so that stand-ins for infinity do not swamp it."""
-    real, samples = problem.real, 4
+def log_size(slack: Array) -> tuple[Array, Array]:
+    """The terms of a geometric mean of slacks, which stand-ins for infinity do not swamp."""
+    counts = (slack > 0) & (slack < np.inf)
+    return jnp.log(jnp.where(counts, slack, slack.dtype.type(1))), counts.astype(slack.dtype)
 
-    def add(sample: Array, sums: tuple[Duals, Duals]) -> tuple[Duals, Duals]:
-        slack = problem.load_row(problem.queued(sample * (problem.rows >> 2))) - duals
-        slack = slack - problem.lanes.min(slack)
-        counts = (slack > 0) & (slack < np.inf)
-        return sums[0] + jnp.log(jnp.where(counts, slack, real(1))), sums[1] + real(counts)
 
-    logs, entries = fold_range(samples, add, (problem.full(0), problem.full(0)))
-    return jnp.exp(problem.lanes.total(logs) / jnp.maximum(problem.lanes.total(entries), real(1)))
+def _survey(problem: Problem, duals: Duals) -> tuple[Float[Array, " rows"], Float[Array, ""]]:
+    """Each row's least slack, and by how much an arbitrary entry typically exceeds it."""
+    lanes, width = problem.lanes, INT(problem.shape[1])
+    lanes.publish(duals=duals)
+
+    def measure(place: Array, state: tuple) -> tuple:
+        floors, logs, samples = state
+        # Off the diagonal, which is special in observed pairs.
+        row, column = problem.queued(place), lax.rem(place * INT(31) + INT(7), width)
+        costs = problem.load_row(row)
+        floor = lanes.min(costs - duals)
+        slack = problem.entry(costs, row, column) - lanes.read("duals", duals, column)
+        log, counts = log_size(slack - floor)
+        return lanes.put(floors, place, floor), logs + log, samples + counts
+
+    start = (problem.full(0), problem.real(0), problem.real(0))
+    floors, logs, samples = fold_range(problem.columns, measure, start)
+    return floors, jnp.exp(logs / jnp.maximum(samples, problem.real(1)))
 
 
 class _Bidding(NamedTuple):
@@ -70,19 +83,17 @@ def auction(problem: Problem, duals: Duals) -> Duals:
     """Improve `duals` by an epsilon-scaling auction (Bertsekas, 1988), one bid at a time."""
     get, put = problem.lanes.get, problem.lanes.put
     count, real = problem.columns, problem.real
-    scale = typical_slack(problem, duals)
+    floors, scale = _survey(problem, duals)
     # The last few rows of a phase make most of its bids, and move the duals least.
     enough = count - jnp.minimum(count >> 7, INT(12)) - INT(1)
-
-    def slack(place: Array, duals: Duals) -> Duals:
-        return problem.load_row(problem.queued(place)) - duals
 
     def phase(state: tuple) -> tuple:
         duals, floors, epsilon, bids_left, _ = state
 
         def bid(now: _Bidding) -> _Bidding:
             floor = get(now.floors, now.bidder)
-            column, best, second = problem.lanes.two_least(slack(now.bidder, now.duals) - floor)
+            slack = problem.load_row(problem.queued(now.bidder)) - now.duals
+            column, best, second = problem.lanes.two_least(slack - floor)
             lead = jnp.where(second - best < scale, second - best, scale)
             evicted = get(now.owner, column)
             return _Bidding(
@@ -105,9 +116,5 @@ def auction(problem: Problem, duals: Duals) -> Duals:
         _, _, epsilon, bids_left, sharp = state
         return ~sharp & (bids_left > 0) & (epsilon > scale * real(SHRINK**-MAX_PHASES))
 
-    def measure(place: Array, floors: Array) -> Array:
-        return put(floors, place, problem.lanes.min(slack(place, duals)))
-
-    floors = fold_range(count, measure, problem.full(0))
     start = (duals, floors, scale / real(2), count * INT(MAX_BIDS_PER_ROW), np.False_)
     return while_loop(coarse, phase, start)[0]

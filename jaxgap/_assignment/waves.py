@@ -19,7 +19,7 @@ from jaxgap._assignment import simd
 from jaxgap._assignment.problem import INT, NONE, Problem, Problems, Solutions, describe
 from jaxgap._assignment.search import Search
 from jaxgap._assignment.solve import Method, solve
-from jaxgap._assignment.starts import Duals, finite, typical_slack
+from jaxgap._assignment.starts import Duals, finite, log_size
 from jaxgap._loops import fold_range, while_loop
 
 # A GPU asks its host after each check of a loop's condition.
@@ -67,7 +67,8 @@ def _annealed(problem: Problem, duals: Duals | None = None) -> Duals:
     """Sinkhorn's iteration at a falling temperature: an auction in which all rows bid at once."""
     costs = _first_rows(problem, problem.columns)
     duals = _column_minima(problem, problem.rows) if duals is None else duals
-    hottest = typical_slack(problem, duals)
+    logs, counts = log_size(costs - duals - (costs - duals).min(1, keepdims=True))
+    hottest = jnp.exp(logs.sum() / jnp.maximum(counts.sum(), 1))
     cooling = (problem.real(problem.columns) * 2) ** (-1 / ANNEALING_STEPS)
 
     def iterate(step: Array, duals: Duals) -> Duals:
