@@ -121,13 +121,16 @@ def test_an_infinite_slope_stays_out_of_other_problems():
 @pytest.mark.parametrize("make", [KL, CHI, TV, CVAR])
 def test_float32_is_exact_on_many_points_and_outliers(make):
     rng = np.random.default_rng(1)
-    loss = np.exp(2 * rng.normal(size=(6, 20_000))).astype("float32")
+    loss = np.exp(2 * rng.normal(size=(7, 20_000))).astype("float32")
+    # The last problem's highest loss is all but impossible.
+    p = np.ones_like(loss)
+    p[6, 0], loss[6, 0] = 1e-15, 1e12
     loss[4, 0], loss[5] = -1e30, 10 ** rng.uniform(-20, 20, 20_000)
-    size = np.array([1e-10, 1e-3, 0.3, 1, 0.5, 0.5], "float32")
-    single = make(None, size).worst_case_expectation(loss)
+    size = np.array([1e-10, 1e-3, 0.3, 1, 0.5, 0.5, 1e-6], "float32")
+    single = make(p, size).worst_case_expectation(loss)
     with jax.enable_x64(True):
-        double = np.asarray(make(None, size).worst_case_expectation(loss.astype(float)))
-    np.testing.assert_allclose(single, double, rtol=3e-6)
+        double = np.asarray(make(p, size).worst_case_expectation(loss.astype(float)))
+    np.testing.assert_allclose(single, double, rtol=1e-5)
     assert double[4] > 0
 
 

@@ -162,6 +162,16 @@ def test_gradient_and_hessian_match_finite_differences(x64):
         np.testing.assert_allclose(gradient[i], (there - here) / 1e-8, atol=1e-5)
 
 
+def test_a_norm_has_finite_gradients_where_mass_stays_put():
+    def value(points):
+        ball = Ball.from_points(None, points, lambda x, y: jnp.linalg.norm(x - y), 1)
+        return ball.worst_case_expectation([0, 25])
+
+    # The value is 12.5 + 25 / distance.
+    gradient = jax.jit(jax.grad(value))(jnp.array([[0.0, 0], [3, 4]]))
+    np.testing.assert_allclose(gradient, [[0.6, 0.8], [-0.6, -0.8]], rtol=1e-6)
+
+
 def test_contains_is_exact():
     cost = np.array([line(0, 100), line(0, 0.1), line(0, 0.1), [[0, INF], [INF, 0]]])
     ball = Ball([0.5, 0.5], cost, [1, 0.015, 0.025, INF])

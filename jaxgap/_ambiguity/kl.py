@@ -12,13 +12,11 @@ from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
 from jaxgap._inputs import as_floats
 from jaxgap._sweep import sweep
 
-# Scores are measured from the mean loss while the highest stays under this, far from overflow.
-_HIGHEST_SCORE = 20
-
 
 class _Trial(NamedTuple):
     pivot: Float[Array, ""]
     offset: Float[Array, ""]
+    tilted_mean: Float[Array, ""]
     guess: Float[Array, ""]
     close: Bool[Array, ""]
 
@@ -56,32 +54,37 @@ class KLAmbiguitySet(SmoothSet):
         p, loss, radius, whole, known = problem
         top, mean, deviation = whole.top, whole.mean, whole.deviation
         info = jnp.finfo(p.dtype)
+        ceiling = math.log(info.max) - 15
 
-        def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:
+        def probe(steepness: Array, bracket: Bracket) -> tuple[End, Array]:
+            # Scores round least when measured from where the tilted mass lies.
+            centre = jnp.minimum(bracket.latest.found.tilted_mean, top)
+            pivot = jnp.where(steepness * (top - centre) < ceiling, centre, top)
+
+            def terms(p: Array, loss: Array) -> tuple[Array, ...]:
+                score = jnp.clip(steepness * (loss - pivot), -1000, ceiling)
+                mass = p * jnp.exp(score)
+                moment = mass * score
+                return mass, p * jnp.expm1(score), moment, moment * score, jnp.abs(moment)
+
+            total, surplus, first, second, size = sweep("sum sum sum sum sum", terms, p, loss)
             # A small divergence is the difference of two sums that only `expm1` keeps accurate.
-            gentle = steepness * (top - mean) < _HIGHEST_SCORE
-            pivot = jnp.where(gentle, mean, top)
-
-            def terms(p: Array, loss: Array) -> tuple[Array, Array, Array]:
-                score = jnp.clip(steepness * (loss - pivot), -1000, _HIGHEST_SCORE)
-                weighted = p * jnp.exp(score) * score
-                mass = p * jnp.where(gentle, jnp.expm1(score), jnp.exp(score))
-                return mass, weighted, weighted * score
-
-            total, *moments = sweep("sum sum sum", terms, p, loss)
-            log_total = jnp.where(gentle, jnp.log1p(total), jnp.log(total))
-            first, second = (moment / (total + gentle) for moment in moments)
+            log_total = jnp.where(total > 0.5, jnp.log1p(surplus), jnp.log(total))
+            first, variance = first / total, second / total - (first / total) ** 2
             divergence = first - log_total
-            guess = newton_in_logs(steepness, divergence, second - first**2, radius)
-            close = jnp.abs(divergence - radius) <= 4 * info.eps * (radius + jnp.sqrt(second))
-            return End(steepness, _Trial(pivot, -log_total, guess, close)), divergence < radius
+            guess = newton_in_logs(steepness, divergence, variance, radius)
+            close = jnp.abs(divergence - radius) <= 4 * info.eps * (radius + size / total)
+            # A probe far past the root says nothing of where the mass will lie.
+            centre = jnp.where(divergence < 2 * radius, pivot + first / steepness, centre)
+            trial = _Trial(pivot, -log_total, centre, guess, close)
+            return End(steepness, trial), divergence < radius
 
         def propose(bracket: Bracket) -> tuple[Array, Array]:
             trial = bracket.latest.found
             return trial.guess, trial.close
 
         zero = jnp.zeros_like(top)
-        start = _Trial(mean, zero, jnp.sqrt(2 * radius) / deviation, known)
+        start = _Trial(mean, zero, mean, jnp.sqrt(2 * radius) / deviation, known)
         ends = Bracket(End(zero, start), End(zero + info.max, start))
         steepness, trial = search(probe, propose, ends).latest
         return Tilt(steepness, trial.pivot, trial.offset), None

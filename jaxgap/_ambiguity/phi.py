@@ -162,7 +162,7 @@ class PhiAmbiguitySet(SmoothSet):
 
 def _ceiling(p: Array) -> Array:
     """A ratio that no distribution comes near."""
-    return 4 / jnp.maximum(p, jnp.finfo(p.dtype).tiny ** 0.25 * (p == 0))
+    return 4 / jnp.where(p > 0, p, jnp.finfo(p.dtype).tiny ** 0.25)
 
 
 def _solve(probe: Callable, low: End, high: End) -> End:

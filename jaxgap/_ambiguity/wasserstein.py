@@ -3,15 +3,16 @@
 from functools import partial
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal
+from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import TransportSet
 from jaxgap._inputs import as_floats
-from jaxgap._transport.costs import CostModel, as_callable, pair_cost
+from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import paired_costs
 
@@ -153,7 +154,15 @@ class PointSet(TransportSet):
         return Rows(load, self._targets.size)
 
     def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        return paired_costs(self.cost, self.points, self._targets[column]).astype(self.points.dtype)
+        x, y = self.points, self._targets[column]
+        if isinstance(self.cost, Quadratic) or x.shape != y.shape:
+            return paired_costs(self.cost, x, y).astype(x.dtype)
+        # A distance such as a norm has a NaN slope at a point that stays put. Count that as flat.
+        arrays, rest = eqx.partition(held((self.cost, x, y)), eqx.is_inexact_array)
+        fixed, slope = jax.jvp(lambda a: paired_costs(*eqx.combine(a, rest)), (arrays,), (arrays,))
+        kinked = (x == y).all(axis=1) & ~jnp.isfinite(slope)
+        moving = paired_costs(self.cost, x, jnp.where(kinked[:, None], y + 1 + jnp.abs(y), y))
+        return jnp.where(kinked, fixed, moving).astype(x.dtype)
 
     def _matrices(self, debiased: bool) -> list[Array]:
         x, y = self.points, self._targets
