@@ -129,7 +129,7 @@ class Explorer:
             style: Any = {"colors": "grey", "linestyles": "dashed", "linewidths": 0.7}
             segments = self.sample.segments(1, self.n)
             self.left.add_collection(LineCollection(segments, label="pairing at θ = 1", **style))
-        self.left.set(xlim=(-10, 9), ylim=(-5.5, 5.9), title="Two mixtures and their pairing")
+        self.left.set(xlim=(-10.5, 9.5), ylim=(-5.5, 5.9), title="Two mixtures and their pairing")
         self.left.legend(loc="upper left", ncols=2)
 
     def _draw_curves(self, compared: bool) -> None:

@@ -169,6 +169,21 @@ def test_gradient_and_hessian_match_finite_differences(x64, make):
     np.testing.assert_allclose(gradient[3], (there - here) / 1e-8, rtol=1e-4)
 
 
+def test_a_kinked_phi_has_a_right_or_nan_second_derivative(x64):
+    @jax.jit
+    def moves(radius, bend):
+        def q(radius):
+            ball = jg.PhiAmbiguitySet(None, radius, lambda t: abs(t - 1) + bend * (t - 1) ** 2)
+            return jax.grad(ball.worst_case_expectation)(LOSS)
+
+        return jax.jvp(q, (radius,), (1.0,))
+
+    difference = (moves(0.1 + 1e-6, 1.0)[0] - moves(0.1 - 1e-6, 1.0)[0]) / 2e-6
+    assert np.abs(difference[2]) < 1e-6 < difference[3]
+    np.testing.assert_allclose(moves(0.1, 1.0)[1], difference, atol=1e-6)
+    assert np.isnan(moves(0.1, 0.0)[1]).any()
+
+
 def chosen_phi(kind, t):
     """One function for them all, so that they share a compilation."""
     choices = [

@@ -40,7 +40,7 @@ class PhiAmbiguitySet(SmoothSet):
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
         radius: The largest divergence.
         phi: A convex JAX function of one positive number, with $\phi(1) = 0$. It may have kinks and
-            be `inf` away from 1. Second derivatives of the worst case need it strictly convex.
+            be `inf` away from 1. Second derivatives are NaN where a ratio lies on a straight piece.
 
     Examples:
         >>> hellinger = jg.PhiAmbiguitySet([1, 1, 1, 1], 0.1, phi=lambda t: (jnp.sqrt(t) - 1) ** 2)
@@ -86,7 +86,9 @@ class PhiAmbiguitySet(SmoothSet):
         )
 
     def _ratio(self, score: Array, p: Array, found: Array) -> Array:
-        free = self._give(p, found) > 0
+        # A ratio at a bound or a kink stays put. One on a straight piece has a NaN derivative.
+        inside = _inside(p, found)
+        free = inside & lax.stop_gradient(jax.vmap(self._is_smooth)(jnp.where(inside, found, 1)))
 
         def mismatch(ratio: Array) -> Array:
             slope = jax.vmap(jax.grad(self._levelled))(jnp.where(free, ratio, 1))
@@ -96,9 +98,16 @@ class PhiAmbiguitySet(SmoothSet):
             mismatch, found, lambda _, root: root, lambda linear, y: y / linear(jnp.ones_like(y))
         )
 
+    def _is_smooth(self, ratio: Float[Array, ""]) -> Bool[Array, ""]:
+        eps, slope = jnp.finfo(ratio.dtype).eps, jax.grad(self._levelled)
+        below, above = ratio * (1 - 8 * eps), ratio * (1 + 8 * eps)
+        scale = jnp.abs(slope(ratio)) + ratio * jax.grad(slope)(ratio)
+        defined = jnp.isfinite(self._levelled(below) + self._levelled(above))
+        return defined & (slope(above) - slope(below) <= jnp.sqrt(eps) * scale)
+
     def _give(self, p: Array, ratio: Array) -> Array:
         """The slope of each ratio in its score: zero at a bound."""
-        inside = (ratio > 0) & (ratio < _ceiling(p) / 2)
+        inside = _inside(p, ratio)
         curvature = jax.vmap(jax.grad(jax.grad(self._levelled)))(jnp.where(inside, ratio, 1))
         return jnp.where(inside & (curvature > 0), 1 / curvature, 0)
 
@@ -163,6 +172,10 @@ class PhiAmbiguitySet(SmoothSet):
 def _ceiling(p: Array) -> Array:
     """A ratio that no distribution comes near."""
     return 4 / jnp.where(p > 0, p, jnp.finfo(p.dtype).tiny ** 0.25)
+
+
+def _inside(p: Array, ratio: Array) -> Array:
+    return (ratio > 0) & (ratio < _ceiling(p) / 2)
 
 
 def _solve(probe: Callable, low: End, high: End) -> End:

@@ -110,7 +110,9 @@ class SmoothSet(AmbiguitySet):
         tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, whole, known))))
         tilt = select(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
         extreme = _Saddle(
-            jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1), top, jnp.where(saturated, 0, top + jnp.inf)
+            jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1),
+            top,
+            jnp.where(saturated, 0, top + jnp.inf),
         )
         return select(known, extreme, self._follow(p, loss, tilt, found, known))
 
