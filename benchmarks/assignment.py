@@ -23,6 +23,7 @@ BATCHES = {16: 1024, 64: 256, 400: 4, 2000: 2}
 FAMILIES = ["mixtures", "uniform", "distances_10d", "products", "ties"]
 # A peer that is this many times behind the best at one size is not run at the largest.
 HOPELESS = 5
+COMPILED = jax.jit(jg.assign)
 
 
 def cpu_peers():
@@ -81,9 +82,6 @@ def time_jaxgap(costs, dtype, devices):
     return seconds, totals(costs, result.columns)
 
 
-COMPILED = jax.jit(jg.assign)
-
-
 def time_optax(costs):
     """The better of `vmap` and `lax.map`, sharded as jaxgap's batch is."""
     from optax.assignment import hungarian_algorithm
@@ -97,8 +95,13 @@ def time_optax(costs):
         sharded = jax.shard_map(way, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
         solve = jax.jit(sharded).lower(placed).compile()
         runs.append(time_best(lambda solve=solve: solve(placed), 0.05))
-    seconds, (rows, columns) = min(runs, key=lambda run: run[0])
-    return seconds, totals(costs, np.take_along_axis(np.asarray(columns), np.argsort(rows), -1))
+    seconds, pairs = min(runs, key=lambda run: run[0])
+    return seconds, totals(costs, by_row(pairs))
+
+
+def by_row(pairs):
+    rows, columns = map(np.asarray, pairs)
+    return np.take_along_axis(columns, np.argsort(rows), -1)
 
 
 def cells(sizes):

@@ -37,7 +37,7 @@ def peer(module):
     try:
         return importlib.import_module(module)
     except ImportError:
-        print(f"Skipping {module}: not installed. The `bench` extra has the CPU peers.")
+        print(f"Skipping {module}: not installed. The `bench` extra has the peers.")
         return None
 
 
@@ -57,7 +57,7 @@ def geometric_mean(ratios):
 
 
 def print_table(header, rows):
-    """Print a Markdown table, a row as soon as it comes. Floats get three significant digits."""
+    """Print a Markdown table, each row as soon as it comes, and return the rows."""
 
     def text(cell):
         if isinstance(cell, float):
@@ -65,5 +65,8 @@ def print_table(header, rows):
         return "" if cell is None else str(cell)
 
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    printed = []
     for row in rows:
         print(f"| {' | '.join(map(text, row))} |", flush=True)
+        printed.append(row)
+    return printed
