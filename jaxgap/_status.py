@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -162,7 +163,9 @@ def _first_failures(checks: tuple[Check, ...]) -> list[_Failure]:
 def _raise_first(failures: list[_Failure]) -> NoReturn:
     failure = next(failure for failure in jax.device_get(failures) if failure.count)
     check, size = failure.first, math.prod(failure.shape)
-    details = {name: np.asarray(detail)[()] for name, detail in check.details.items()}
+    details: dict[str, Any] = {
+        name: np.asarray(detail)[()] for name, detail in check.details.items()
+    }
     if check.culprits is not None:
         names = list(itertools.compress(check.labels, check.culprits))
         rest = f" and {len(names) - 8} more" if len(names) > 8 else ""

@@ -42,8 +42,8 @@ def match(
     batch = batch_shape(**arguments)
     n, m = cost.shape[-2:]
     if 0 in (*batch, n, m):
-        duals = (jnp.zeros((*batch, size), cost.dtype) for size in (n, m))
-        return Matching(jnp.full((*batch, n), -1, "int32"), *duals, jnp.zeros(batch, "int32"))
+        u, v = (jnp.zeros((*batch, size), cost.dtype) for size in (n, m))
+        return Matching(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
     arrays = tuple(
         None if x is None else jnp.broadcast_to(x, batch + x.shape[-len(axes.split()) :])
         for x, axes in arguments.values()
@@ -82,7 +82,7 @@ class _Pairing(NamedTuple):
         return Matching(columns, self.row_duals, self.column_duals, self.status)
 
 
-def _row_duals(cost: Array, column_duals: Array | None) -> Array | None:
+def _row_duals(cost: Array, column_duals: Array | None) -> Any:
     if column_duals is None:
         return None
     return jnp.where(cost < jnp.inf, cost - column_duals[:, None, :], jnp.inf).min(-1)

@@ -38,7 +38,7 @@ def _lanes(width: int, shared: dict[str, Any]) -> Lanes:
             shared[name][...] = vector
 
     return Lanes(
-        index=index,
+        iota=index,
         get=lambda x, lane: least_of(x, index == lane),
         put=lambda x, lane, value: jnp.where(index == lane, value, x),
         publish=publish,
@@ -84,7 +84,7 @@ def solve_in_kernel(problems: Problems, interpret: bool = False) -> Solutions:
         )
         *vectors, status = solve(problem)
         # Mosaic cannot store a constant vector at every width, so the status goes in one lane.
-        statuses = problem.lanes.put(problem.lanes.index, INT(0), status)
+        statuses = problem.lanes.put(problem.lanes.iota, INT(0), status)
         for output, vector in zip(refs[len(given) :], (*vectors, statuses), strict=True):
             output[which, :] = vector
 

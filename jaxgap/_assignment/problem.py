@@ -10,12 +10,14 @@ from jaxtyping import Array, Bool, Float, Int32
 
 INT = np.int32
 NONE = INT(-1)
+# Loops begin from NumPy scalars, which a GPU kernel takes as literals.
+Index = Int32[Array, ""] | np.int32
 
 
 class Lanes(NamedTuple):
     """How a back end works on a vector with one lane a column."""
 
-    index: Int32[Array, " columns"]
+    iota: Int32[Array, " columns"]
     get: Callable  # (vector, lane) -> scalar
     put: Callable  # (vector, lane, scalar) -> vector
     publish: Callable  # (name=vector): a GPU copies it to shared memory
@@ -85,7 +87,7 @@ class Problem(NamedTuple):
     def full(self, value: Any) -> Array:
         """A vector of floats, or of a NumPy integer's type."""
         value = value if isinstance(value, np.integer) else self.real(value)
-        return jnp.full(self.lanes.index.shape, value)
+        return jnp.full(self.lanes.iota.shape, value)
 
 
 def describe(
@@ -103,7 +105,7 @@ def describe(
     """
     n, m = shape
     if masks is None:
-        rows, columns, is_real = n, m, lanes.index < INT(m)
+        rows, columns, is_real = n, m, lanes.iota < INT(m)
         queued = partial(jnp.minimum, INT(n))
     else:
         queue, is_real = masks[0], masks[1] != 0

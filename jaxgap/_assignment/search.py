@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._assignment.problem import INT, NONE, Lanes, Problem
+from jaxgap._assignment.problem import INT, NONE, Index, Lanes, Problem
 from jaxgap._loops import fold_range, while_loop
 
 
 class Search(NamedTuple):
     """The matching so far."""
 
-    placed: Int32[Array, ""]  # how many rows have a column
+    placed: Index  # how many rows have a column
     owner: Int32[Array, " columns"]
     duals: Float[Array, " columns"]
     reach: Float[Array, ""]  # the last path's length: inf if there is none, -inf if invalid
-    scans: Int32[Array, ""]
+    scans: Index
 
     def is_sound(self) -> Bool[Array, ""]:
         return jnp.abs(self.reach) < np.inf
@@ -35,9 +35,9 @@ class _Frontier(NamedTuple):
     distance: Array  # keys; a settled column's is negated, so that no offer replaces it
     via: Int32[Array, " columns"]
     least: Float[Array, ""]
-    column: Int32[Array, ""]
+    column: Index
     is_free: Bool[Array, ""]
-    scans: Int32[Array, ""]
+    scans: Index
 
 
 def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Array) -> Search:
@@ -67,9 +67,9 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
             )
 
         # Most rows of an easy problem find their best column free.
-        state = (search.placed - INT(1), search.owner, rank, search.reach, NONE, np.True_, np.True_)
-        state = while_loop(lambda state: state[-1], take_best_column, state)
-        placed, owner, rank, floor, column, is_free, _ = state
+        scan: tuple = (search.placed - INT(1), search.owner, rank, search.reach, NONE, True, True)
+        scan = while_loop(lambda state: state[-1], take_best_column, scan)
+        placed, owner, rank, floor, column, is_free, _ = scan
         slack = problem.load_row(problem.queued(placed)) - duals
         least = jnp.abs(floor - floor)  # zero, or NaN if the row has no valid column
         distance = _settled(lanes, lanes.key(jnp.abs(slack - floor)), column, least)
@@ -87,17 +87,17 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
     def unfinished(state: tuple[Search, Array]) -> Array:
         search, _ = state
         gives_up = impatient & _proves_hard(problem, search)
-        return (search.placed < count) & search.is_sound() & ~gives_up
+        return (count > search.placed) & search.is_sound() & ~gives_up
 
     start = Search(INT(0), problem.full(NONE), duals, problem.real(0), INT(0))
-    return while_loop(unfinished, place_rows, (start, lanes.index))[0]
+    return while_loop(unfinished, place_rows, (start, lanes.iota))[0]
 
 
 def _span(lanes: Lanes) -> np.int32:
-    return INT(1 << (len(lanes.index) - 1).bit_length())
+    return INT(1 << (len(lanes.iota) - 1).bit_length())
 
 
-def _taken(lanes: Lanes, rank: Array, column: Array) -> Array:
+def _taken(lanes: Lanes, rank: Array, column: Index) -> Array:
     """A column's rank is its index, plus a power of two once it has an owner."""
     return lanes.put(rank, column, column + _span(lanes))
 

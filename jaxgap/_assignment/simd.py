@@ -124,7 +124,7 @@ def _relabel(changed: Array, label: Array, labels: Array) -> Array:
 
 def lanes(width: int, dtype: Any) -> Lanes:
     return Lanes(
-        index=lax.iota(INT, width),
+        iota=lax.iota(INT, width),
         get=get,
         put=put,
         publish=lambda **_: None,

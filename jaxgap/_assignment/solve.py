@@ -51,7 +51,7 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
 
     def centred(duals: Duals) -> Duals:
         mean = total(jnp.where(is_real, duals, zeros)) / problem.real(columns)
-        # Rounded to the spacing of the costs, whose level the mean carries, so that slacks are exact.
+        # Rounded to the spacing of the costs, whose level the mean carries, to keep slacks exact.
         level = 2 * jnp.abs(mean)
         return jnp.where(is_real, ((duals - mean) + level) - level, zeros)
 
@@ -75,6 +75,8 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
             # A loop of one turn or none, since every back end takes loops.
             duals = fold_range(thorough.astype(INT), improve, duals)
         count = jnp.where((quick & warm) | thorough, INT(0) + columns, INT(0) + rows)
+        # Under `vmap` a finished problem steps on beside the others, and must not hold them up.
+        count = jnp.where(stage == DONE, INT(0), count)
         impatient = quick & improvable & (rows >= QUICK_ROWS)
         search = method.search(problem, duals, count, impatient)
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._assignment.problem import INT, NONE, Problem
+from jaxgap._assignment.problem import INT, NONE, Index, Problem
 from jaxgap._loops import fold_range, while_loop
 
 Duals = Float[Array, " columns"]
@@ -73,10 +73,10 @@ class _Bidding(NamedTuple):
     duals: Duals
     floors: Float[Array, " rows"]  # each row's least slack when it last bid
     owner: Int32[Array, " columns"]  # rows go by their place in the queue
-    bidder: Int32[Array, ""]
-    waiting: Int32[Array, ""]  # the first row that has not bid in this phase
-    bids_left: Int32[Array, ""]
-    clear_wins: Int32[Array, ""]
+    bidder: Index
+    waiting: Index  # the first row that has not bid in this phase
+    bids_left: Index
+    clear_wins: Index
 
 
 def auction(problem: Problem, duals: Duals) -> Duals:

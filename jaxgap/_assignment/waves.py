@@ -33,11 +33,12 @@ def solve_in_waves(problems: Problems) -> Solutions:
 
 def _solve_one(problem: Problems) -> Solutions:
     cost, queue, column_mask, init = problem
+    n, m = cost.shape
     total = partial(jnp.sum, promote_integers=False)
-    lanes = simd.lanes(cost.shape[1], cost.dtype)._replace(min_ordered=jnp.min, total=total)
+    lanes = simd.lanes(m, cost.dtype)._replace(min_ordered=jnp.min, total=total)
     masks = None if queue is None or column_mask is None else (queue, column_mask)
     described = describe(
-        lanes, cost.shape, partial(simd.get, cost), simd.entry, masks, init, cost.dtype
+        lanes, (n, m), partial(simd.get, cost), simd.entry, masks, init, cost.dtype
     )
     return solve(described, Method(_column_minima, _annealed, _annealed, _waves, _matched_costs))
 
@@ -82,15 +83,16 @@ def _annealed(problem: Problem, duals: Duals | None = None) -> Duals:
     return fold_range(ANNEALING_STEPS, iterate, duals)
 
 
-def _until(keep_going: Callable, step: Callable, start: Any) -> Any:
+def _until(keep_going: Callable, step: Callable, start: Any, most: int) -> Any:
     """A loop whose step changes nothing once it is done, and so may run a few times a check."""
 
-    def steps(state: Any) -> Any:
+    def steps(counted: tuple) -> tuple:
+        taken, state = counted
         for _ in range(STEPS_PER_CHECK):
             state = step(state)
-        return state
+        return taken + STEPS_PER_CHECK, state
 
-    return while_loop(keep_going, steps, start)
+    return while_loop(lambda s: (s[0] <= most) & keep_going(s[1]), steps, (INT(0), start))[1]
 
 
 class _Forest(NamedTuple):
@@ -120,7 +122,7 @@ def _shortest_paths(slack: Array, unplaced: Array, column_of: Array) -> _Forest:
     # No slack is negative, so a path is final after as many steps as it has columns.
     nobody = jnp.full(m, NONE)
     start = _Forest(jnp.full(m, np.inf, slack.dtype), nobody, nobody, np.True_)
-    return _until(lambda now: now.changed, relax, start)
+    return _until(lambda now: now.changed, relax, start, 2 * m)
 
 
 def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Search:
@@ -129,7 +131,7 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
     places, m = costs.shape
     place, column = lax.iota(INT, places), lax.iota(INT, m)
 
-    def wave(state: tuple[Search, Array]) -> tuple[Search, Array]:
+    def wave(state: tuple) -> tuple:
         (placed, owner, duals, _, _), _ = state
         owns = owner == place[:, None]
         column_of = jnp.where(owns, column, NONE).max(1)
@@ -154,7 +156,7 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
             before = jnp.where(tips, column_of[via], NONE)
             return jnp.where(tips, via, owner), (before == column[:, None]).any(1)
 
-        owner, _ = _until(lambda state: state[1].any(), flip, (owner, ends))
+        owner, _ = _until(lambda state: state[1].any(), flip, (owner, ends), m)
         found = ends.sum(dtype=INT)
         duals = jnp.where(distance < reach, duals - (reach - distance), duals)
         # A wave that places few of many waiting rows foretells a long tail.
@@ -163,7 +165,7 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
             placed + found, owner, duals, jnp.where(found > 0, reach, np.inf), found
         ), slow
 
-    def unfinished(state: tuple[Search, Array]) -> Array:
+    def unfinished(state: tuple) -> Array:
         search, slow = state
         return (search.placed < count) & search.is_sound() & ~(impatient & slow)
 

@@ -90,7 +90,7 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
         precise = (status == Status.OK) & (mass @ abs(tree.dual) <= DUAL_LIMIT * spent)
         return state[0] + 1 + precise, tree.parent, tree.flow, tree.dual, status
 
-    blank = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
+    blank: tuple = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
     _, parent, flow, dual, status = while_loop(lambda state: state[0] < 2, attempt, blank)
     node = jnp.arange(len(mass))
     # Arcs to the root fall outside the plan, and are dropped.

@@ -1,9 +1,9 @@
 """The network simplex method for one transport problem.
 
-The basis is a tree over the columns, the rows and an artificial root, kept strongly feasible so that
-ties cannot cycle (Ahuja, Magnanti and Orlin, 1993, chapter 11). Mass starts on artificial arcs to the
-root. Their price rises only while mass is left on them, so the duals stay as small as the answer
-allows and a huge cost that no plan needs never enters them.
+The basis is a tree over the columns, the rows and an artificial root, kept strongly feasible so
+that ties cannot cycle (Ahuja, Magnanti and Orlin, 1993, chapter 11). Mass starts on artificial arcs
+to the root. Their price rises only while mass is left on them, so the duals stay as small as the
+answer allows, and a huge cost that no plan needs never enters them.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment import simd
-from jaxgap._assignment.problem import INT
+from jaxgap._assignment.problem import INT, Index
 from jaxgap._assignment.simd import get, put
 from jaxgap._loops import fold_range, while_loop
 from jaxgap._status import Status
@@ -38,10 +38,10 @@ class Tree(NamedTuple):
 class _Cycle(NamedTuple):
     """The climb from both ends of an entering arc. Each pair holds the row's side first."""
 
-    nodes: tuple[Array, Array]
-    lengths: tuple[Array, Array]
-    room: tuple[Array, Array]  # the least flow on an arc that would shrink
-    blocking: tuple[Array, Array]  # how far up that arc is
+    nodes: tuple
+    lengths: tuple
+    room: tuple  # the least flow on an arc that would shrink
+    blocking: tuple  # how far up that arc is
     trail: Int32[Array, " both_sides"]
 
 
@@ -58,7 +58,7 @@ def _hang(tree: Tree, node: Array) -> Tree:
     )
 
 
-def _link(tree: Tree, first: Array, second: Array) -> Tree:
+def _link(tree: Tree, first: Index, second: Index) -> Tree:
     return tree._replace(
         after=put(tree.after, first, second), before=put(tree.before, second, first)
     )
@@ -160,7 +160,7 @@ class _Round(NamedTuple):
     tree: Tree
     trail: Int32[Array, " both_sides"]
     price: Float[Array, ""]
-    pivots_left: Int32[Array, ""]
+    pivots_left: Index
     stranded: Any  # whether mass is left on artificial arcs, beyond rounding
     finished: Any
 
@@ -172,9 +172,10 @@ def solve(
     price: Float[Array, ""],
     ceiling: Float[Array, ""],
 ) -> tuple[Tree, Array]:
-    """The optimal tree and its status, searching outwards from feasible `duals`. Each side has mass 1.
+    """The optimal tree and its status, for masses that sum to one on each side.
 
-    Artificial arcs first cost `price` more than those duals. Past `ceiling`, no plan exists.
+    Artificial arcs first cost `price` more than the feasible `duals`. If mass is left on them at
+    a price of `ceiling`, no plan exists.
     """
     rows, width = cost.shape
     root, real = INT(width + rows), cost.dtype.type
@@ -193,7 +194,7 @@ def solve(
             noise = eps * (abs(u) + abs(v)) * (1 + jnp.sqrt(depth) / 2)
             return scanned + 1, row, column, entry, u - (entry - v) > noise
 
-        state = (INT(0), last_row, INT(0), real(0), np.False_)
+        state: tuple = (INT(0), last_row, INT(0), real(0), np.False_)
         return while_loop(lambda state: (state[0] < rows) & ~state[-1], scan, state)[1:]
 
     def descend(state: tuple) -> tuple:
@@ -218,16 +219,18 @@ def solve(
             return _hang(*state), get(tree.after, state[1])
 
         hung, _ = while_loop(lambda s: s[1] != root, rehang, (tree, get(tree.after, root)))
-        start = (hung, now.trail, INT(0), now.pivots_left, np.True_)
-        tree, trail, _, pivots_left, _ = while_loop(lambda s: s[4] & (s[3] > 0), descend, start)
+        descent: tuple = (hung, now.trail, INT(0), now.pivots_left, np.True_)
+        tree, trail, _, pivots_left, _ = while_loop(lambda s: s[4] & (s[3] > 0), descend, descent)
         left = jnp.where(tree.parent == root, tree.flow, 0)
         stranded = jnp.minimum(simd.total(left[:width]), simd.total(left[width:])) > 8 * eps
         finished = ~now.stranded | (stranded & ~(now.price < ceiling)) | (pivots_left <= 0)
         return _Round(tree, trail, now.price * PRICE_GROWTH, pivots_left, stranded, finished)
 
-    order = (index + 1) % (root + 1), (index + root) % (root + 1)
+    after, before = (index + 1) % (root + 1), (index + root) % (root + 1)
     zeros = jnp.zeros_like(mass)
-    tree = Tree(jnp.full_like(index, root), *order, jnp.zeros_like(index), mass, zeros, zeros)
+    tree = Tree(
+        jnp.full_like(index, root), after, before, jnp.zeros_like(index), mass, zeros, zeros
+    )
     budget = INT(min(MAX_PIVOTS_PER_NODE * len(mass), 2**31 - 1))
     start = _Round(tree, jnp.zeros(2 * len(mass), INT), price, budget, np.True_, np.False_)
     end = while_loop(lambda now: ~now.finished, at_price, start)
