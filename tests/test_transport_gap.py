@@ -63,6 +63,13 @@ def test_float32_is_right_far_from_the_origin():
         np.testing.assert_allclose(gaps_and_gradients(COST, jg.Pairs(x, y))[0], expected, rtol=1e-4)
 
 
+def test_float32_is_right_within_clusters_that_lie_far_apart():
+    apart = 5000 * (np.arange(20) % 2)[:, None]
+    x, y = (X + apart).astype("float32"), (NOISY + apart).astype("float32")
+    expected = scipy_gaps(x.astype(float), y.astype(float))
+    np.testing.assert_allclose(gaps_and_gradients(COST, jg.Pairs(x, y))[0], expected, atol=5e-4)
+
+
 def test_a_plain_function_with_terms_of_one_side_and_a_closure():
     def pooled(weights):
         def cost(x, y):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgap._learning.solver import Solver, Trial
@@ -242,8 +243,16 @@ def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, A
     position = step % -(-count // size)
     order = lax.cond(position == 0, jax.random.permutation, lambda _, old: old, shuffle_key, order)
     items = order[(position * size + jnp.arange(size)) % count]
-    batch = jax.tree.map(lambda leaf: leaf[items] if eqx.is_array(leaf) else leaf, problem.data)
-    return batch, key, order
+
+    def take(leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        # On an explicit mesh, JAX wants to be told where the items go: to every device.
+        mesh = jax.typeof(leaf).sharding.mesh
+        placed = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+        return leaf.at[items].get(out_sharding=placed)
+
+    return jax.tree.map(take, problem.data), key, order
 
 
 def _everywhere(holds: Callable[[Array], Array], tree: PyTree) -> Bool[Array, ""]:

@@ -30,7 +30,7 @@ from jaxgap._transport.scaling import chance_plan
 _TOLERANCE = 1e-4
 # The least change of the relative gap that counts as progress. A network can shave off a little
 # more for ever, by learning the noise.
-_NEGLIGIBLE_IF_LINEAR, _NEGLIGIBLE_OTHERWISE = 1e-7, 1e-3
+_NEGLIGIBLE_IF_LINEAR, _NEGLIGIBLE_OTHERWISE = 1e-12, 1e-3
 _FEW_PARAMETERS = 64
 # Up to this relative gap, a cost that leaves ties would pass for an explanation.
 _NEARLY_ZERO = 0.05
