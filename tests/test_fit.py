@@ -197,6 +197,12 @@ def test_a_network_is_fitted_from_a_random_start():
         found = jg.fit(start, jg.Pairs(x[:12], y[:12]))
         assert found.loss < 2e-3
         assert (jg.predict(found.cost, x[12:], y[12:]) == np.arange(12)[None]).mean() > 0.7
+    x[..., 1] = y[..., 1] = np.random.default_rng(0).integers(2, size=(24, 12))
+    with pytest.raises(jg.SolveError, match="indifferent to many swaps"):
+        jg.fit(
+            start,
+            jg.Pairs(x[:12], y[:12] + [1, 0] * np.random.default_rng(1).normal(size=(12, 12, 2))),
+        )
     with pytest.raises(jg.SolveError, match="not all zero"):
         jg.fit(
             jax.tree.map(lambda a: 0 * a if eqx.is_array(a) else a, start), jg.Pairs(x[:12], y[:12])

@@ -1,3 +1,5 @@
+import itertools
+
 import chex
 import equinox as eqx
 import jax
@@ -149,3 +151,11 @@ def test_optax_reaches_the_minimum_on_a_simplex():
         absolute_error, np.ones(12), data, project=project, optimizer=optax.adam(0.03)
     )
     np.testing.assert_allclose(found.loss, least_absolute_error(*data, (0, None), 1), rtol=1e-3)
+
+
+def test_only_a_long_run_shows_a_bar(capsys, monkeypatch):
+    jg.minimize(absolute_error, np.zeros(12), regression(0))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=10).__next__)
+    jg.minimize(absolute_error, np.zeros(12), regression(0))
+    assert "loss=" in capsys.readouterr().err

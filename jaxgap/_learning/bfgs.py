@@ -61,6 +61,8 @@ class BFGS(Solver):
     negligible: float = 0.0
     # Whether the loss is never negative, so that no step need aim far below zero.
     non_negative: bool = False
+    # The most steps to wait for progress. Few parameters need fewer.
+    patience: int = 200
 
     def init(self, params: PyTree) -> _Memory:
         point, _ = ravel_pytree(params)
@@ -112,7 +114,8 @@ class BFGS(Solver):
         idle = jnp.where(progressed, 0, memory.idle + 1)
         # While the model promises much, the steps are still too long to judge by.
         promise = jnp.sum(product(model.slope, model.root) ** 2)
-        stalled = (idle >= min(10 + 2 * model.point.size, 200)) & ~(promise > 10 * worthwhile)
+        patience = min(10 + 2 * model.point.size, self.patience)
+        stalled = (idle >= patience) & ~(promise > 10 * worthwhile)
         restarted = memory.restarted & ~progressed
         memory = memory._replace(
             mark=jnp.where(progressed, model.value, memory.mark),

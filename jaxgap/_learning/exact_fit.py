@@ -26,11 +26,11 @@ from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.scaling import chance_plan
 
-# Far finer than data can pin a cost down.
-_TOLERANCE = 1e-4
-# The least change of the relative gap that counts as progress. A network can shave off a little
-# more for ever, by learning the noise.
-_NEGLIGIBLE_IF_LINEAR, _NEGLIGIBLE_OTHERWISE = 1e-12, 1e-3
+# What counts as progress. A linear model is solved far more finely than data can pin it down. A
+# network is stopped once it levels off: from there it gains only by learning the noise, and by
+# inflating the saving of a few pairs.
+_IF_LINEAR = {"tolerance": 1e-4, "negligible": 1e-12}
+_OTHERWISE = {"tolerance": 0.03, "negligible": 1e-5, "patience": 20}
 _FEW_PARAMETERS = 64
 # Up to this relative gap, a cost that leaves ties would pass for an explanation.
 _NEARLY_ZERO = 0.05
@@ -40,8 +40,8 @@ _RESPECTED = (
     "because that leaves many pairings tied. Move that feature into `allowed`, and fit the rest."
 )
 _TIED = (
-    "The gap is small only because the fitted cost leaves many pairings tied. If every match "
-    "respects some feature, move it into `allowed`. If the matches are noisy, use epsilon > 0."
+    "The gap is small only because the fitted cost is all but indifferent to many swaps. If every "
+    "match respects some feature, move it into `allowed`. If matches are noisy, use epsilon > 0."
 )
 _BAD_START = (
     "The cost that the fit starts from is not finite, or the same for every pairing. Start from "
@@ -105,8 +105,8 @@ def exact_fit(
     frame, whole = objective.frame, batch_size is None
     region = None if frame is None else frame.region
     problem = Problem(objective, sample, region, batch_size, None if whole else key)
-    negligible = _NEGLIGIBLE_OTHERWISE if frame is None else _NEGLIGIBLE_IF_LINEAR
-    solver = choose_solver(problem, start, optimizer, _TOLERANCE, negligible, non_negative=True)
+    stopping: dict[str, Any] = _OTHERWISE if frame is None else _IF_LINEAR
+    solver = choose_solver(problem, start, optimizer, non_negative=True, **stopping)
     if frame is not None and whole and optimizer is None and start.size > _FEW_PARAMETERS:
         solver = PolyakOpening(solver)
     run, stops = descend(problem, solver, start, duals if whole else None, max_steps, progress)

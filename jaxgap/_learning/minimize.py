@@ -135,7 +135,7 @@ def choose_solver(
     optimizer: optax.GradientTransformation | Solver | None,
     tolerance: float | None,
     negligible: float = 0.0,
-    non_negative: bool = False,
+    **for_bfgs: Any,
 ) -> Solver:
     if isinstance(optimizer, Solver):
         return optimizer
@@ -147,7 +147,7 @@ def choose_solver(
     if optimizer is None and not noisy and optax.tree.size(params) <= MOST_PARAMETERS:
         single = any(leaf.dtype.itemsize < 8 for leaf in jax.tree.leaves(params))
         default = 1e-6 if single else 1e-9
-        return BFGS(default if tolerance is None else tolerance, negligible, non_negative)
+        return BFGS(default if tolerance is None else tolerance, negligible, **for_bfgs)
     window = 100
     if problem.batch_size is not None:
         # Whole epochs see the same data, so their mean losses can be compared.

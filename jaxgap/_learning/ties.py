@@ -48,16 +48,23 @@ def tied_features(
 def mostly_tied(
     cost: CostModel, start: CostModel, observed: Observation, shares: Float[Array, " g"]
 ) -> Bool[Array, ""]:
-    """Whether a cost of any form is all but indifferent to many swaps that its `start` sees."""
+    """Whether a cost of any form has become all but indifferent to many swaps that its start saw.
 
-    def measure(cost: CostModel, start: CostModel, one: Observation) -> Array:
-        (fitted, possible), (seen, _) = _slacks(cost, one), _slacks(start, one)
-        typical = divide(fitted.sum(), (seen != 0).sum().astype(fitted.dtype))
-        counted = jnp.stack([(seen != 0) & (fitted <= 1e-3 * typical), seen != 0])
-        return divide(counted.sum(axis=(1, 2)), possible.sum()).astype(fitted.dtype)
+    Slacks are compared with their mean over all observations, so this also notices a cost whose
+    saving comes from a few pairs.
+    """
 
-    tied, decidable = pool(Partial(measure, cost, start), observed, shares)
-    return tied > 0.2 * decidable
+    def measure(cost: CostModel, start: CostModel, floors: Array, one: Observation) -> Array:
+        (fitted, possible), (first, _) = _slacks(cost, one), _slacks(start, one)
+        seen = first != 0
+        small = (seen & (fitted <= floors[0]), seen & (first <= floors[1]))
+        counted = jnp.stack([fitted, first, seen, *small])
+        return divide(counted.sum(axis=(1, 2)), possible.sum().astype(counted.dtype))
+
+    means = pool(Partial(measure, cost, start, jnp.zeros(2)), observed, shares)
+    floors = 0.02 * divide(means[:2], means[2])
+    *_, seen, now, before = pool(Partial(measure, cost, start, floors), observed, shares)
+    return now - before > 0.2 * seen
 
 
 def _slacks(cost: CostModel, observed: Observation) -> tuple[Array, Array]:
