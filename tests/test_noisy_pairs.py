@@ -46,6 +46,19 @@ def test_a_metric_stays_positive_semidefinite():
         jg.fit(jg.MahalanobisCost(np.eye(2)), jg.Pairs(x, x), epsilon=1.0)
 
 
+def test_sharded_groups_give_the_same_fit_and_a_derivative_is_refused():
+    pairs, start = (
+        noisy_pairs(np.random.default_rng(0), (200, 4), MATRIX),
+        jg.MahalanobisCost(MATRIX),
+    )
+    split = jax.NamedSharding(jax.make_mesh((2,), ("groups",)), jax.P("groups"))
+    found, sharded = jg.fit(start, pairs, epsilon=1.0), jax.device_put(pairs, split)
+    errors = jg.standard_errors(found.cost, sharded)
+    np.testing.assert_allclose(errors.matrix, found.standard_errors.matrix, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        jax.jacfwd(lambda epsilon: jg.fit(start, pairs, epsilon).loss)(1.0)
+
+
 def test_the_l1_path_finds_the_support_of_a_sparse_bilinear_cost():
     rng = np.random.default_rng(0)
     matrix = np.eye(10)[rng.permutation(10)] * rng.choice([-0.6, 0.6], 10)
@@ -76,14 +89,21 @@ def test_every_form_of_the_features_gives_the_same_sums(monkeypatch):
     cells = jnp.asarray(rng.random((2, 7, 7)) > 0.2)
     weights = jnp.asarray(rng.random(cells.shape) * cells)
 
-    def measure(by_cell):
-        found = design.cost_features(cost, pairs, cells, by_cell).without_margins(weights)
-        return found.gram(weights**2), found.sums(weights**2), found.dot(jnp.arange(3.0))
+    table = jg.Coupling(pairs.x, pairs.y, np.eye(7))
 
-    expected = jax.jit(lambda: measure(False))()
+    def measure(observed):
+        found = design.cost_features(cost, observed, cells).without_margins(weights)
+        return (
+            found.gram(weights**2),
+            found.sums(weights**2),
+            found.dot(jnp.arange(3.0)),
+            found.total(weights**2),
+        )
+
+    expected = jax.jit(lambda: measure(table))()
     for module in (design, features):
         monkeypatch.setattr(module, "BLOCK_ENTRIES", 130)
-    for form in jax.jit(lambda: (measure(False), measure(True)))():
+    for form in jax.jit(lambda: (measure(table), measure(table.with_clusters(cells * 1))))():
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), form, expected)
 
 

@@ -16,7 +16,7 @@ from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import BilinearCost, MahalanobisCost, pair_cost
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.scaling import finite
-from jaxgap._transport.tables import Flows
+from jaxgap._transport.tables import Flows, clusters_of
 
 
 def vector_entries(cost: Linear) -> np.ndarray:
@@ -50,20 +50,16 @@ def symmetric(triangle: Float[Array, " p"]) -> Float[Array, "d d"]:
     return triangle[np.maximum(position, position.T)]
 
 
-def cost_features(
-    cost: Linear, observed: Observation, cells: Bool[Array, "g n m"], by_cell: bool = False
-) -> Features:
-    """The features of g observations, in the form that is quickest to sum.
-
-    `by_cell` asks for a `Blockwise` form.
-    """
+def cost_features(cost: Linear, observed: Observation, cells: Bool[Array, "g n m"]) -> Features:
+    """The features of g observations, in the form that is quickest to sum."""
     vector = to_vector(cost)
     if isinstance(observed, Flows):
         return Stored(cells, jnp.where(cells[..., None], observed.features, 0).astype(vector.dtype))
     x, y = _clouds(cost, observed, vector.dtype)
     # Products are far quicker, but lose digits that a small table can afford to keep.
     large = cells.size * vector.size > BLOCK_ENTRIES
-    if large and not by_cell and isinstance(cost, BilinearCost | MahalanobisCost):
+    # Clusters also need the features cell by cell.
+    if large and clusters_of(observed) is None and isinstance(cost, BilinearCost | MahalanobisCost):
         # Up to u(x) + v(y), both models are -x' matrix y.
         basis = jax.jacfwd(lambda vector: -from_vector(cost, vector).matrix)(vector)
         x_size, y_size = (power_of_two(jnp.abs(side).max(axis=(0, 1))) for side in (x, y))

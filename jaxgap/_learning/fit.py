@@ -10,10 +10,10 @@ from jaxtyping import PRNGKeyArray
 from jaxgap._learning.chart import Linear
 from jaxgap._learning.exact_fit import exact_fit
 from jaxgap._learning.gradient_fit import gradient_fit
-from jaxgap._learning.likelihood import Loss, choose_loss
 from jaxgap._learning.normalization import Normalization
 from jaxgap._learning.result import Fit
-from jaxgap._learning.smooth_fit import Task, as_penalties, smooth_fit, smooth_path
+from jaxgap._learning.smooth_fit import smooth_fit, smooth_path
+from jaxgap._learning.task import Loss, as_penalties, as_task
 from jaxgap._losses.transport_gap import as_weights
 from jaxgap._status import raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
@@ -118,9 +118,7 @@ def fit(
             cost, observed, weights, normalization=normalization, bounds=bounds, **options
         )
     else:
-        task = Task(
-            cost, observed, weights, epsilon, choose_loss(observed, loss), normalization, bounds
-        )
+        task = as_task(cost, observed, weights, epsilon, loss, normalization, bounds)
         if not isinstance(cost, Linear) or ambiguity is not None:
             found, checks = gradient_fit(task, penalties, **options)
         elif optimizer is None and batch_size is None:
@@ -174,8 +172,8 @@ def fit_path(
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError("Give `l1`, `ridge` or both as lists of strengths, of one length.")
     penalties = jax.tree.map(lambda s: s if s.ndim else s.repeat(*lengths), penalties)
-    weights, loss = as_weights(weights, observed), choose_loss(observed, loss)
-    task = Task(cost, observed, weights, epsilon, loss, "chance", _as_bounds(bounds))
+    weights = as_weights(weights, observed)
+    task = as_task(cost, observed, weights, epsilon, loss, bounds=_as_bounds(bounds))
     found, checks = smooth_path(task, penalties)
     return raise_on_failure(found, checks) if throw else found
 

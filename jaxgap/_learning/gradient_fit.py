@@ -12,10 +12,10 @@ from jaxgap._learning.chart import Chart, Linear, parameters_of, survey, with_pa
 from jaxgap._learning.constraints import Region
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.exact_fit import over_observations
-from jaxgap._learning.likelihood import Loss
 from jaxgap._learning.minimize import choose_solver, minibatches
 from jaxgap._learning.result import Fit, parameter_names
-from jaxgap._learning.smooth_fit import Penalties, Task, check_strengths, smooth_fit
+from jaxgap._learning.smooth_fit import smooth_fit
+from jaxgap._learning.task import Loss, Penalties, Task, check_strengths
 from jaxgap._losses.entropic_gap import entropic_gap
 from jaxgap._losses.swap import swap_loss
 from jaxgap._losses.transport_gap import pool_along_one_axis, pooled_status

@@ -5,8 +5,7 @@ loss. Losses here are pooled over g observations, and are in units of epsilon.
 """
 
 import abc
-import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,27 +14,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
-from jaxgap._learning.chart import Linear, parameters_of, with_parameters
 from jaxgap._learning.design import cost_features, power_of_two, swap_features
 from jaxgap._learning.features import Cells, Features, Products
 from jaxgap._learning.identification import Spread
+from jaxgap._learning.task import Task
 from jaxgap._losses.entropic_gap import check_costs
 from jaxgap._losses.swap import swap_costs, swap_weights
-from jaxgap._losses.transport_gap import pool_along_one_axis
 from jaxgap._status import Check
 from jaxgap._transport.additive import divide
-from jaxgap._transport.observation import Observation
-from jaxgap._transport.pairs import Pairs
+from jaxgap._transport.entropic import check_convergence
 from jaxgap._transport.scaling import anneal, log_mass, rescale
-
-Loss = Literal["entropic", "swap"]
 
 # Logits this close count as equal.
 _TIE = 1e-5
 # Data rarely hold more than six digits, even in float64.
 _RESOLUTION = 1e-6
-# A fit holds about twenty numbers a cell, and factorises a matrix of the parameters each step.
-_MOST_CELLS, _MOST_PARAMETERS = 2**27, 4096
 
 
 class Expansion(NamedTuple):
@@ -144,56 +137,12 @@ class Model(NamedTuple):
     units: Float[Array, " p"]
     # With every cell weighing the same.
     spread: Spread
-    # Whether the logits were found.
-    converged: Bool[Array, ""]
 
 
-def choose_loss(observed: Observation, loss: str | None) -> Loss:
-    """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
-    if loss is None:
-        # `allowed` can split one group into many.
-        several = math.prod(observed.batch_shape) > 1 or observed.allowed is not None
-        return "swap" if several and isinstance(observed, Pairs) else "entropic"
-    if loss not in ("entropic", "swap"):
-        raise ValueError(f"`loss` must be 'entropic' or 'swap', not {loss!r}.")
-    if loss == "swap" and not isinstance(observed, Pairs):
-        raise ValueError(f"The swap loss is for `Pairs`, not `{type(observed).__name__}`.")
-    return loss
-
-
-def count_cells(cost: Linear, observed: Observation) -> int:
-    """The cells of observations along one axis. It raises if the model does not suit them."""
-    return jax.eval_shape(jax.vmap(lambda one: one.costs(cost)), observed).size
-
-
-def line_up(
-    cost: Linear, observed: Observation, weights: Array | None
-) -> tuple[Linear, Observation, Float[Array, " g"], list[Check]]:
-    """The cost and the observations' shares in one precision, with the observations on one axis."""
-    observed, shares, checks = pool_along_one_axis(observed, weights)
-    values = parameters_of(cost)
-    dtype = jnp.result_type(
-        values, shares, *jax.tree.leaves(eqx.filter(observed, eqx.is_inexact_array))
-    )
-    cells = count_cells(cost, observed)
-    if cells > _MOST_CELLS or values.size > _MOST_PARAMETERS:
-        raise ValueError(
-            f"With `epsilon > 0` the limits are {_MOST_CELLS:,} cells and {_MOST_PARAMETERS:,} "
-            f"parameters, but here are {cells:,} and {values.size:,}. Split large groups of pairs "
-            "into smaller ones, which the swap loss fits without bias."
-        )
-    return with_parameters(cost, values.astype(dtype)), observed, shares.astype(dtype), checks
-
-
-def build_model(
-    cost: Linear,
-    observed: Observation,
-    shares: Float[Array, " g"],
-    epsilon: Float[Array, ""],
-    loss: Loss,
-    by_cell: bool = False,
-) -> tuple[Model, list[Check]]:
-    """The model for observations along one axis, and the check of their costs."""
+def build_model(task: Task) -> tuple[Model, list[Check]]:
+    """The model at the cost of a task that is lined up, and the checks of that cost."""
+    cost, observed, shares, epsilon = task[:4]
+    assert shares is not None
     costs = jax.vmap(lambda one: one.costs(cost))(observed).astype(shares.dtype)
     amounts = jax.vmap(lambda one: one.amounts())(observed).astype(shares.dtype)
     cells = jax.vmap(lambda one: one.open_cells())(observed)
@@ -201,39 +150,34 @@ def build_model(
     shares = shares[:, None, None]
     cells &= (shares > 0) & jnp.isfinite(costs)
 
-    if loss == "swap":
+    if task.loss == "swap":
         weights = jnp.where(cells & cells.mT, shares * jax.vmap(swap_weights)(observed), 0)
         features, units = _in_units(swap_features(cost, observed, weights > 0), epsilon)
         logits = jnp.where(weights > 0, -swap_costs(costs) / epsilon, -jnp.inf)
-        return Model(
-            Swap(features, weights), logits, units, _spread(features), jnp.array(True)
-        ), checks
+        return Model(Swap(features, weights), logits, units, _spread(features)), checks
 
-    features, units = _in_units(cost_features(cost, observed, cells, by_cell), epsilon)
-    # Products are of centred points, so they have no large u_i + v_j to lose.
-    features = _centred(features, 1 if isinstance(features, Products) else 2)
+    features, units = _in_units(cost_features(cost, observed, cells), epsilon)
+    features = _centred(features)
     amounts = jnp.where(cells, amounts, 0)
     seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
     problems = jnp.where(cells, costs, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
     fitted = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
     likelihood = Entropic(features, seen, log_mass(seen), shares)
-    return Model(
-        likelihood, fitted.log_plan, units, _spread(features), fitted.converged.all()
-    ), checks
+    model = Model(likelihood, fitted.log_plan, units, _spread(features))
+    return model, [*checks, check_convergence(fitted.converged)]
 
 
-def _in_units(features: Features, epsilon: Array | float) -> tuple[Features, Array]:
+def _in_units(features: Features, epsilon: Array) -> tuple[Features, Array]:
     """The logits' features, each of a size near 1 so that its square cannot overflow."""
     units = 1 / power_of_two(features.peaks() / epsilon)
     return features.scaled(-units / epsilon), units
 
 
-def _centred(features: Features, passes: int) -> Features:
+def _centred(features: Features) -> Features:
     # A second pass takes out the rounding error of the first, which grows with the part removed.
-    even = _even_weights(features)
-    return lax.fori_loop(
-        0, passes, lambda _, features: features.without_margins(even, 1e-4), features
-    )
+    # Products are of centred points, and have no large part to lose.
+    passes, even = 1 if isinstance(features, Products) else 2, _even_weights(features)
+    return lax.fori_loop(0, passes, lambda _, rest: rest.without_margins(even, 1e-4), features)
 
 
 def _spread(features: Features) -> Spread:

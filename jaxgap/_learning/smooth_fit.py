@@ -7,25 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from jaxgap._inputs import as_floats
 from jaxgap._learning.chart import Linear, parameters_of
 from jaxgap._learning.constraints import as_bounds, check_bounds
 from jaxgap._learning.descent import Descent, Problem, descend, recorded
 from jaxgap._learning.design import from_vector, gaussian_estimate, to_vector, vector_names
 from jaxgap._learning.identification import check_identified, unidentified
-from jaxgap._learning.likelihood import Loss, Model, build_model, count_cells, line_up
+from jaxgap._learning.likelihood import Model, build_model
 from jaxgap._learning.newton import Newton, NewtonLoss, Search, begin_search
 from jaxgap._learning.normalization import Normalization, fixed_combination
 from jaxgap._learning.quadratic import Restraints, Vector
 from jaxgap._learning.result import Fit, parameter_names
-from jaxgap._learning.variance import clusters_of, estimate_errors, sampling_is_known
+from jaxgap._learning.task import Penalties, Task, check_strengths, count_cells, line_up
+from jaxgap._learning.variance import estimate_errors, sampling_is_known
 from jaxgap._losses.transport_gap import pooled_status
 from jaxgap._status import Check, Status, nan_unless_ok
 from jaxgap._transport.costs import BilinearCost, MahalanobisCost, Metric
-from jaxgap._transport.entropic import check_convergence, check_epsilon
-from jaxgap._transport.observation import Observation
 
 # Newton's method needs tens of steps at the worst.
 _MOST_STEPS = 100
@@ -42,51 +40,18 @@ _UNFINISHED = (
     "`max_steps` cut it short, the data are all but separated or the features all but collinear: "
     "add a `ridge`, or use float64."
 )
-_BAD_PENALTY = "`l1` and `ridge` must be finite and non-negative."
 
 
-class Task(NamedTuple):
-    """The arguments of a fit with `epsilon > 0`, converted."""
+class _Setting(NamedTuple):
+    """All of a fit that the penalties leave alone. The vectors are in the model's units."""
 
-    cost: Any
-    observed: Observation
-    weights: Array | None
-    epsilon: Float[Array, ""]
-    loss: Loss
-    normalization: Normalization
-    bounds: Any
-
-
-class Penalties(NamedTuple):
-    """The strengths, each a number or shaped like the parameters. None is no penalty."""
-
-    l1: Array | None
-    ridge: Array | None
-
-
-def as_penalties(l1: Any, ridge: Any) -> Penalties:
-    strengths = {"l1": l1, "ridge": ridge}
-    return Penalties(*(None if s is None else as_floats(name, s) for name, s in strengths.items()))
-
-
-def check_strengths(strengths: Array) -> Check:
-    valid = jnp.all((strengths >= 0) & (strengths < jnp.inf))
-    return Check(~valid, Status.INVALID_INPUT, _BAD_PENALTY)
-
-
-class _Setting(eqx.Module):
-    """All of a fit that the penalties leave alone. The observations lie along one axis."""
-
-    cost: Linear
-    observed: Observation
-    epsilon: Float[Array, ""]
+    task: Task
     model: Model
     start: Vector
     origin: Vector
     origin_logits: Array
     lower: Vector
     upper: Vector
-    loss: Loss = eqx.field(static=True)
 
 
 def smooth_fit(
@@ -117,7 +82,7 @@ def smooth_path(task: Task, penalties: Penalties) -> tuple[Fit, list[Check]]:
         return following, (found, checks)
 
     _, (found, checks) = lax.scan(fit_next, cold, penalties)
-    cost = eqx.tree_at(parameters_of, setting.cost, found.cost)
+    cost = eqx.tree_at(parameters_of, setting.task.cost, found.cost)
     return eqx.tree_at(lambda fit: fit.cost, found, cost), obstacles + checks
 
 
@@ -131,33 +96,21 @@ def _prepare(task: Task, penalties: Penalties) -> tuple[_Setting, NewtonLoss, Se
 
 
 def _set_up(task: Task, penalised: bool) -> tuple[_Setting, list[Check]]:
-    cost, observed, weights, epsilon, loss, normalization, bounds = task
-    cost, observed, shares, checks = line_up(cost, observed, weights)
-    epsilon = epsilon.astype(shares.dtype)
+    task, checks = line_up(task)
+    cost, observed, shares, epsilon, loss, normalization, bounds = task
     lower, upper = _limits(cost, normalization, bounds)
     # The loss is convex, and at zero the plan is spread widest, whatever the features' units.
     origin = start = jnp.clip(jnp.zeros_like(lower), lower, upper)
     plain = loss == "entropic" and not penalised and bounds is None and normalization == "chance"
     if plain and isinstance(cost, BilinearCost) and count_cells(cost, observed) > _FEW_CELLS:
+        assert shares is not None
         start = epsilon * gaussian_estimate(cost, observed, shares).ravel()
-    by_cell = clusters_of(observed) is not None
-    model, of_costs = build_model(
-        from_vector(cost, start), observed, shares, epsilon, loss, by_cell
-    )
-    setting = _Setting(
-        cost=cost,
-        observed=observed,
-        epsilon=epsilon,
-        model=model,
-        start=start / model.units,
-        origin=origin / model.units,
-        origin_logits=model.logits if start is origin else jnp.zeros_like(epsilon),
-        lower=lower / model.units,
-        upper=upper / model.units,
-        loss=loss,
-    )
-    checks = [check_epsilon(epsilon), check_bounds(lower, upper), *checks, *of_costs]
-    return setting, [*checks, check_convergence(model.converged)]
+    model, of_costs = build_model(task._replace(cost=from_vector(cost, start)))
+    # A bilinear cost of zero gives every cell the same logit, up to u_i + v_j.
+    origin_logits = model.logits if start is origin else jnp.zeros_like(epsilon)
+    checks = [check_bounds(lower, upper), *checks, *of_costs]
+    start, origin, lower, upper = (vector / model.units for vector in (start, origin, lower, upper))
+    return _Setting(task, model, start, origin, origin_logits, lower, upper), checks
 
 
 def _limits(cost: Linear, normalization: Normalization, bounds: Any) -> tuple[Vector, Vector]:
@@ -178,7 +131,7 @@ def _limits(cost: Linear, normalization: Normalization, bounds: Any) -> tuple[Ve
 
 def _penalise(setting: _Setting, penalties: Penalties) -> tuple[NewtonLoss, list[Check]]:
     """The loss under these penalties, and what rules its fit out."""
-    cost, model, units = setting.cost, setting.model, setting.model.units
+    cost, model, units = setting.task.cost, setting.model, setting.model.units
     full_metric, like = isinstance(cost, MahalanobisCost), parameters_of(cost)
     if full_metric and penalties.l1 is not None:
         raise ValueError("`l1` does not go with `MahalanobisCost`: fit a `BilinearCost`.")
@@ -189,7 +142,7 @@ def _penalise(setting: _Setting, penalties: Penalties) -> tuple[NewtonLoss, list
         strength = jnp.zeros_like(like) + (0 if strength is None else strength.astype(like.dtype))
         # An entry above the diagonal also stands for the one below.
         strength = strength + jnp.tril(strength, -1).T if full_metric else strength
-        return to_vector(cost, strength) / setting.epsilon
+        return to_vector(cost, strength) / setting.task.epsilon
 
     l1, ridge = map(per_parameter, penalties._fields, penalties)
     metric_units = units if full_metric else None
@@ -197,9 +150,12 @@ def _penalise(setting: _Setting, penalties: Penalties) -> tuple[NewtonLoss, list
         setting.lower, setting.upper, l1 * units, ridge * units * units, metric_units
     )
     unpenalised = restraints.free() & (l1 == 0) & (ridge == 0)
-    return NewtonLoss(model, setting.origin, setting.origin_logits, restraints, setting.epsilon), [
+    objective = NewtonLoss(
+        model, setting.origin, setting.origin_logits, restraints, setting.task.epsilon
+    )
+    return objective, [
         *map(check_strengths, jax.tree.leaves(penalties)),
-        *check_identified(model.spread, unpenalised, vector_names(cost, setting.observed)),
+        *check_identified(model.spread, unpenalised, vector_names(cost, setting.task.observed)),
     ]
 
 
@@ -213,7 +169,7 @@ def _conclude(
     obstacles: list[Check] | None = None,
 ) -> tuple[Fit, list[Check]]:
     """The fit, and `checks` with those of the search. `obstacles` count only for the status."""
-    cost, observed, model = setting.cost, setting.observed, setting.model
+    cost, observed, model = setting.task.cost, setting.task.observed, setting.model
     search, restraints, names = run.state, objective.restraints, vector_names(cost, observed)
     runaways = _runaways(search, restraints, model)
     details = {"steps": run.steps, "residual": search.residual}
@@ -245,7 +201,7 @@ def _conclude(
         standard_errors=None if errors is None else from_vector(cost, errors),
         unidentified=parameters_of(open_parameters),
         names=parameter_names(cost, observed),
-        loss_name=setting.loss,
+        loss_name=setting.task.loss,
     )
     return found, checks
 

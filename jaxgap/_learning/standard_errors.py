@@ -6,14 +6,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxgap._learning.chart import Linear, parameters_of
+from jaxgap._learning.chart import Linear
 from jaxgap._learning.design import from_vector, vector_names
 from jaxgap._learning.identification import check_identified
-from jaxgap._learning.likelihood import Loss, build_model, choose_loss, line_up
-from jaxgap._learning.variance import clusters_of, estimate_errors, sampling_is_known
+from jaxgap._learning.likelihood import build_model
+from jaxgap._learning.task import Loss, Task, as_task, line_up
+from jaxgap._learning.variance import estimate_errors, sampling_is_known
 from jaxgap._losses.transport_gap import as_weights, pooled_status
 from jaxgap._status import Check, nan_unless_ok, raise_on_failure
-from jaxgap._transport.entropic import as_one_epsilon, check_convergence, check_epsilon
+from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation, check_observation
 from jaxgap._transport.tables import Table
 
@@ -52,7 +53,7 @@ def standard_errors(
         A model like `cost`, with standard errors in place of its parameters.
 
     Examples:
-        >>> moves = jg.Flows(1 - np.eye(2), [[40, 10], [10, 40]], kind="counts")
+        >>> moves = jg.Flows({"abroad": 1 - np.eye(2)}, [[40, 10], [10, 40]], kind="counts")
         >>> found = jg.fit(jg.LinearCost([0]), moves, epsilon=1.0)
         >>> print(jg.standard_errors(found.cost, moves).theta.round(2))
         [0.25]
@@ -72,27 +73,18 @@ def standard_errors(
             "it counts independent individuals, or with kind='amounts' for flows such as trade; "
             "or pass `clusters`."
         )
-    weights, loss = as_weights(weights, observed), choose_loss(observed, loss)
-    errors, checks = _standard_errors(cost, observed, weights, epsilon, loss)
+    task = as_task(cost, observed, as_weights(weights, observed), epsilon, loss)
+    errors, checks = _standard_errors(task)
     return from_vector(cost, raise_on_failure(errors, checks) if throw else errors)
 
 
 @eqx.filter_jit
-def _standard_errors(
-    cost: Linear, observed: Observation, weights: Array | None, epsilon: Array, loss: Loss
-) -> tuple[Array, list[Check]]:
-    cost, observed, shares, checks = line_up(cost, observed, weights)
-    epsilon, by_cell = epsilon.astype(parameters_of(cost).dtype), clusters_of(observed) is not None
-    model, of_costs = build_model(cost, observed, shares, epsilon, loss, by_cell)
+def _standard_errors(task: Task) -> tuple[Array, list[Check]]:
+    task, checks = line_up(task)
+    model, of_costs = build_model(task)
     free = jnp.ones(len(model.units), bool)
     expansion = model.likelihood.expand(model.logits, model.likelihood.features, 0.0)
-    errors, failures = estimate_errors(model, expansion, observed, free)
-    checks = [
-        check_epsilon(epsilon),
-        *checks,
-        *of_costs,
-        check_convergence(model.converged),
-        *check_identified(model.spread, free, vector_names(cost, observed)),
-        *failures,
-    ]
+    errors, failures = estimate_errors(model, expansion, task.observed, free)
+    identified = check_identified(model.spread, free, vector_names(task.cost, task.observed))
+    checks = [*checks, *of_costs, *identified, *failures]
     return nan_unless_ok(errors, pooled_status(checks)), checks

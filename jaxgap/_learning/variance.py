@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.features import Blockwise, contract
 from jaxgap._learning.likelihood import Expansion, Model, Swap
@@ -10,7 +10,7 @@ from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import product
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.tables import Table
+from jaxgap._transport.tables import Table, clusters_of
 
 _FRACTIONS = (
     "kind='counts' needs whole numbers of individuals, since their number sets the precision. "
@@ -26,10 +26,6 @@ _NOT_THE_ESTIMATE = (
     "if a penalty or a constraint held it back, fit the features that it kept without one."
 )
 _FEW_CLUSTERS = "{count} clusters are too few for {parameters} parameters."
-
-
-def clusters_of(observed: Observation) -> Int[Array, "*batch n m"] | None:
-    return observed.clusters if isinstance(observed, Table) else None
 
 
 def sampling_is_known(observed: Observation) -> bool:

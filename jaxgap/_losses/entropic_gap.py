@@ -1,9 +1,11 @@
-"""The entropic gap of one observation: epsilon times its divergence from the model's plan."""
+"""The entropic gap of an observation: epsilon times its divergence from the model's plan."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._broadcast import broadcast
 from jaxgap._losses.exact_gap import Gaps
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, status_of
@@ -13,6 +15,15 @@ from jaxgap._transport.entropic import check_convergence, check_epsilon, entropi
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.scaling import log_mass
 from jaxgap._transport.tables import check_cells
+
+
+def entropic_gaps(cost: CostModel, observed: Observation, epsilon: Float[Array, ""]) -> Gaps:
+    """`entropic_gap` over the leading axes."""
+    leaves, structure = jax.tree.flatten(observed)
+    axes = [leaf.ndim - len(observed.batch_shape) for leaf in leaves]
+    return broadcast(
+        lambda *one: entropic_gap(cost, structure.unflatten(one), epsilon), axes, *leaves
+    )
 
 
 def entropic_gap(cost: CostModel, observed: Observation, epsilon: Float[Array, ""]) -> Gaps:
@@ -32,14 +43,14 @@ def entropic_gap(cost: CostModel, observed: Observation, epsilon: Float[Array, "
     log_product = log_mass(a)[:, None] + log_mass(b)[None]
     price = jnp.where(seen > 0, costs, 0) + epsilon * (log_mass(seen) - log_product)
     # The same number as the difference of the two objectives, but free of its cancellation.
-    gap = epsilon * divergence(seen, lax.stop_gradient(found.log_density) + log_product)
+    gap = epsilon * _divergence(seen, lax.stop_gradient(found.log_density) + log_product)
     gap = lax.stop_gradient(gap) + slope_only(jnp.sum(seen * price) - least)
     return Gaps(
         gap, lax.stop_gradient(found.column_duals), [*checks, check_convergence(found.converged)]
     )
 
 
-def divergence(seen: Float[Array, "... n m"], log_plan: Float[Array, "... n m"]) -> Array:
+def _divergence(seen: Float[Array, "... n m"], log_plan: Float[Array, "... n m"]) -> Array:
     """KL(seen, plan) for tables of equal mass, as a sum of terms that are never negative."""
     log_ratio = jnp.where(seen > 0, log_plan - log_mass(seen), 0)
     terms = jnp.where(seen > 0, seen * (jnp.expm1(log_ratio) - log_ratio), jnp.exp(log_plan))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._inputs import as_floats
-from jaxgap._losses.entropic_gap import entropic_gap
+from jaxgap._losses.entropic_gap import entropic_gaps
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._transport.additive import divide
@@ -194,8 +194,7 @@ def _gaps(
     if epsilon is None:
         gaps = exact_gaps(cost, observed, _spread(init, observed))
     else:
-        gap = partial(entropic_gap, cost, epsilon=epsilon)
-        gaps = over_axes(gap, len(observed.batch_shape))(observed)
+        gaps = entropic_gaps(cost, observed, epsilon)
     status = status_of(gaps.checks)
     return nan_unless_ok(gaps.values, status), GapInfo(gaps.duals, status), gaps.checks
 

@@ -213,6 +213,10 @@ class Flows(Table):
         return [self._check_plan(), check_cells(bad.any(axis=2), message, **named)]
 
 
+def clusters_of(observed: Observation) -> Int[Array, "*batch n m"] | None:
+    return observed.clusters if isinstance(observed, Table) else None
+
+
 def theta_for(cost: CostModel, features: Float[Array, "... p"]) -> Float[Array, " p"]:
     """The weight that `cost` gives each feature of a table."""
     if not isinstance(cost, LinearCost) or cost.features is not None or cost.base is not None:
