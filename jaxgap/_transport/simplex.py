@@ -202,7 +202,7 @@ def solve(
         row, column, entry, pays = improving_arc(tree, last_row)
 
         def enter(_: Array, state: tuple) -> tuple:
-            return _pivot(*state, width, width + row, column, entry)
+            return _pivot(state[0], state[1], width, width + row, column, entry)
 
         tree, trail = fold_range(pays.astype(INT), enter, (tree, trail))
         return tree, trail, row, pivots_left - 1, pays
