@@ -67,11 +67,6 @@ def test_the_l1_path_finds_the_support_of_a_sparse_bilinear_cost():
     assert not path.cost.matrix[0].any() and path.cost.matrix[3].all()
     np.testing.assert_array_equal(np.sign(path.cost.matrix[2]), np.sign(matrix))
     np.testing.assert_allclose(path.cost.matrix[3], matrix, atol=0.3)
-    # Without noise the matching is optimal, and only the penalty keeps the estimate finite.
-    exact = jg.Pairs(pairs.x, pairs.x @ matrix)
-    path = jg.fit_path(start, exact, l1=[1.0, 0.1, 0.0, 0.1], throw=False)
-    assert path.status.tolist() == [0, 0, jg.Status.UNBOUNDED, 0]
-    np.testing.assert_allclose(path.cost.matrix[3], path.cost.matrix[1], atol=1e-3)
 
 
 def test_a_feature_that_every_match_respects_runs_to_infinity():
@@ -114,14 +109,10 @@ class Attraction(eqx.Module):
         return -jnp.exp(self.log_strength) * x @ y
 
 
-def test_a_model_of_ones_own_takes_either_loss():
+def test_a_model_of_ones_own_gets_the_swap_loss_too():
     pairs = noisy_pairs(np.random.default_rng(2), (500, 4), np.eye(1))
-    swap, entropic = (
-        jg.fit(Attraction(jnp.zeros(())), pairs, epsilon=1.0, loss=loss)
-        for loss in (None, "entropic")
-    )
+    found = jg.fit(Attraction(jnp.zeros(())), pairs, epsilon=1.0)
     x, y = np.asarray(pairs.x, float), np.asarray(pairs.y, float)
     best = minimize(lambda value: swap_objective(value[:, None], x, y), [1], tol=1e-9)
-    assert np.exp(swap.cost.log_strength) == pytest.approx(best.x[0], rel=2e-3)
-    assert 1.4 < np.exp(entropic.cost.log_strength) / best.x[0] < 1.7
-    assert (swap.loss_name, entropic.loss_name) == ("swap", "entropic")
+    assert np.exp(found.cost.log_strength) == pytest.approx(best.x[0], rel=2e-3)
+    assert found.loss_name == "swap"

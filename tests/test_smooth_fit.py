@@ -89,7 +89,8 @@ def test_weights_bounds_and_a_fixed_entry():
 def test_penalties_meet_their_optimality_conditions():
     features, counts, allowed = counted_moves()
     features[..., 3] = features[..., 0]
-    flows, shares = jg.Flows(features, counts, allowed), counts * allowed / counts[allowed].sum()
+    flows = jg.Flows(features, counts, allowed, kind="counts")
+    shares = counts * allowed / counts[allowed].sum()
 
     def gradient(theta):
         plan = jg.predict(jg.LinearCost(theta), flows, epsilon=1.0) / counts[allowed].sum()
@@ -105,6 +106,14 @@ def test_penalties_meet_their_optimality_conditions():
     # Without the ridge, the twins could share their weight in any way.
     with pytest.raises(jg.SolveError, match=r"Not identified: theta\[0\], theta\[3\]"):
         fit_counts(features, counts, allowed, l1=l1, ridge=0.0)
+
+
+def test_a_failed_fit_on_a_path_leaves_the_others_alone():
+    stayers = jg.Flows(1 - np.eye(2), [[50, 0], [0, 50]])
+    path = jg.fit_path(jg.LinearCost([0]), stayers, l1=[0.1, 0.0, 0.1], throw=False)
+    assert path.status.tolist() == [0, jg.Status.UNBOUNDED, 0]
+    # The penalty is the share that the fit lets move.
+    np.testing.assert_allclose(path.cost.theta[::2], np.log(9), rtol=1e-5)
 
 
 def test_sandwiches_match_statsmodels():

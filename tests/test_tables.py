@@ -74,7 +74,7 @@ def test_gaps_and_predictions_of_flows():
     features, counts, allowed = counted_moves()
     costs, seen = np.where(allowed, features @ THETA, np.inf), counts * allowed
     features[~allowed] = np.nan
-    cost, flows = jg.LinearCost(THETA), jg.Flows(features, counts, allowed)
+    cost, flows = jg.LinearCost(THETA), jg.Flows(features, counts, allowed, kind="counts")
     exact, entropic = (jg.transport_gap(cost, flows, epsilon) for epsilon in (0, 2.0))
     predicted = jg.predict(cost, flows, epsilon=2.0)
     for k, table in enumerate(seen / seen.sum(axis=(1, 2), keepdims=True)):

@@ -96,19 +96,20 @@ def test_bad_problems_fail_alone(epsilon):
     ]
     for *problem, message in cases:
         with pytest.raises(jg.SolveError, match=message):
-            jg.transport(*problem, epsilon)
+            jg.transport(*([part] * 6 for part in problem), epsilon)
     cost, a, b, _ = zip(*cases, (B, THIRDS, THIRDS, ""), strict=True)
     batch = jg.transport(cost, a, b, epsilon, throw=False)
     assert batch.status.tolist() == [1, 1, 1, 1, jg.Status.INFEASIBLE, 0]
     assert np.isnan(batch.value[:-1]).all() and np.isnan(batch.plan[:-1]).all()
-    assert batch.value[-1] == pytest.approx(jg.transport(B, THIRDS, THIRDS, epsilon).value)
+    alone = sinkhorn(B, THIRDS, THIRDS, epsilon)[0] if epsilon else 5 / 3
+    assert batch.value[-1] == pytest.approx(alone, abs=1e-5)
 
 
 def test_bad_shapes_and_epsilon():
     with pytest.raises(ValueError, match=r"`a` has shape \(2,\) and `cost` has shape \(3, 3\)"):
         jg.transport(B, [1, 1], THIRDS)
     with pytest.raises(jg.SolveError, match="`epsilon` is -1"):
-        jg.transport(B, THIRDS, THIRDS, -1.0)
+        jg.transport([B] * 6, [THIRDS] * 6, [THIRDS] * 6, -1.0)
 
 
 def test_exact_gradients_and_refusal():
@@ -175,8 +176,9 @@ def test_entropic_hard_cases():
 
 def test_entropic_failure_is_a_status():
     # Mass must cross a cell whose cost float32 cannot hold beside the others.
-    result = jg.transport(1e30 * (1 - np.eye(3)), [0.5, 0.25, 0.25], THIRDS, 0.5, throw=False)
-    assert result.status == jg.Status.NOT_CONVERGED and np.isnan(result.plan).all()
+    problem = 1e30 * (1 - np.eye(3)), [0.5, 0.25, 0.25], THIRDS
+    result = jg.transport(*([part] * 6 for part in problem), 0.5, throw=False)
+    assert (result.status == jg.Status.NOT_CONVERGED).all() and np.isnan(result.plan).all()
 
 
 def test_entropic_derivatives_match_finite_differences(x64):

@@ -59,11 +59,15 @@ class Likelihood(eqx.Module):
         """The model's logits, from ones moved along an expansion, and whether they were found."""
 
     @abc.abstractmethod
-    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
-        """The derivatives. `features` are the likelihood's own, or an earlier expansion's.
+    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
+        """How these logits move with the parameters, from `features` as they were at other logits.
 
-        Of the u_i + v_j that they still hold, the share `tolerance` may stay in a large table.
+        In a large table the share `tolerance` of the difference may be left.
         """
+
+    @abc.abstractmethod
+    def expand(self, logits: Cells, features: Features) -> Expansion:
+        """The derivatives, given features that have followed the logits."""
 
     @abc.abstractmethod
     def occupied(self) -> Bool[Array, "g n m"]:
@@ -90,10 +94,12 @@ class Entropic(Likelihood):
         scaled = map_problems(rescale, (logits, self.seen.sum(axis=2), self.seen.sum(axis=1)), 1)
         return scaled.log_plan, scaled.converged.all()
 
-    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
+    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
         # The margins hold, so the plan answers only to what is not u_i + v_j.
+        return features.without_margins(jnp.exp(logits), tolerance)
+
+    def expand(self, logits: Cells, features: Features) -> Expansion:
         plan = jnp.exp(logits)
-        features = features.without_margins(plan, tolerance)
         return Expansion(features, self.shares * (plan - self.seen), self.shares * plan)
 
     def occupied(self) -> Bool[Array, "g n m"]:
@@ -118,7 +124,10 @@ class Swap(Likelihood):
     def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
         return logits, jnp.array(True)
 
-    def expand(self, logits: Cells, features: Features, tolerance: float) -> Expansion:
+    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
+        return features
+
+    def expand(self, logits: Cells, features: Features) -> Expansion:
         slopes = self.weights * jax.nn.sigmoid(logits)
         return Expansion(features, slopes, slopes * jax.nn.sigmoid(-logits))
 

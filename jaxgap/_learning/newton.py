@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._learning.features import Cells, Features
 from jaxgap._learning.identification import Spread
-from jaxgap._learning.likelihood import Expansion, Model
+from jaxgap._learning.likelihood import Model
 from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
 from jaxgap._slopes import slope_only
@@ -111,24 +111,24 @@ class NewtonLoss(eqx.Module):
         value = self.epsilon * (value + jnp.sum(following.gradient * slope_only(point)))
         return value, following._replace(improved=improved, finished=finished)
 
-    def expand(self, search: Search) -> Expansion:
-        """The derivatives of the loss at the search's point."""
-        likelihood = self.model.likelihood
-        features = eqx.combine(search.features, likelihood.features)
-        return likelihood.expand(search.logits, features, _ROUGHLY)
+    def features(self, search: Search) -> Features:
+        """How the logits moved with the parameters where the search last aimed from."""
+        return eqx.combine(search.features, self.model.likelihood.features)
 
     def _aim(self, search: Search) -> Search:
         """Expand the loss at the search's point, take the next target, and judge the step to it."""
-        point, logits, expansion = search.point, search.logits, self.expand(search)
+        likelihood, point, logits = self.model.likelihood, search.point, search.logits
+        features = likelihood.follow(logits, self.features(search), _ROUGHLY)
+        expansion = likelihood.expand(logits, features)
         gradient, hessian = expansion.gradient(), expansion.hessian()
         # Curvature that is lost in rounding must not draw a long step.
-        noise = expansion.features.rounding(expansion.curvatures) / 4 + jnp.zeros_like(point)
+        noise = features.rounding(expansion.curvatures) / 4 + jnp.zeros_like(point)
         target = minimise_quadratic(point, gradient, hessian + jnp.diag(noise), self.restraints)
         step = target - point
-        change = expansion.features.dot(step)
+        change = features.dot(step)
         residual = jnp.sqrt(jnp.abs(jnp.sum(step * product(hessian, step))))
         search = search._replace(
-            features=eqx.filter(expansion.features, eqx.is_array),
+            features=eqx.filter(features, eqx.is_array),
             gradient=gradient,
             curvature=Spread(hessian, noise + (4 * jnp.finfo(point.dtype).eps) ** 2),
             target=target,

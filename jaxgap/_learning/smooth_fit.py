@@ -187,9 +187,9 @@ def _conclude(
     meaningful = (status == Status.OK) | (status == Status.NOT_CONVERGED)
     errors = None
     if unpenalised and sampling_is_known(observed):
-        errors, failures = estimate_errors(
-            model, objective.expand(search), observed, restraints.free()
-        )
+        # The last step was too short to change the features.
+        expansion = model.likelihood.expand(search.logits, objective.features(search))
+        errors, failures = estimate_errors(model, expansion, observed, restraints.free())
         errors = nan_unless_ok(errors, jnp.maximum(status, pooled_status(failures)))
     open_parameters = from_vector(cost, unidentified(model.spread, restraints.free()))
     found = Fit(

@@ -83,7 +83,8 @@ def _standard_errors(task: Task) -> tuple[Array, list[Check]]:
     task, checks = line_up(task)
     model, of_costs = build_model(task)
     free = jnp.ones(len(model.units), bool)
-    expansion = model.likelihood.expand(model.logits, model.likelihood.features, 0.0)
+    likelihood, logits = model.likelihood, model.logits
+    expansion = likelihood.expand(logits, likelihood.follow(logits, likelihood.features, 0.0))
     errors, failures = estimate_errors(model, expansion, task.observed, free)
     identified = check_identified(model.spread, free, vector_names(task.cost, task.observed))
     checks = [*checks, *of_costs, *identified, *failures]

@@ -22,7 +22,7 @@ from jaxgap._trees import is_traced
 
 Loss = Literal["entropic", "swap"]
 
-# A fit holds about twenty numbers a cell, and factorises a matrix of the parameters each step.
+# A fit holds about thirty numbers a cell, and factorises a matrix of the parameters each step.
 _MOST_CELLS, _MOST_PARAMETERS = 2**27, 4096
 _BAD_PENALTY = "`l1` and `ridge` must be finite and non-negative."
 
