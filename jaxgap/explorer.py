@@ -68,6 +68,10 @@ def _pairing(x: Array, y: Array, theta: Array, n: Array) -> Array:
     return match(costs, jnp.arange(len(x)) < n, jnp.arange(len(y)) < n).columns
 
 
+def _as_theta(t: Array) -> np.ndarray:
+    return THETAS[0] + (THETAS[1] - THETAS[0]) * np.asarray(t)
+
+
 class Explorer:
     """The figure and its controls. Keep a reference to it, or the controls stop responding."""
 
@@ -139,9 +143,8 @@ class Explorer:
         for n, color in COMPARED.items():
             if compared and n != self.n:
                 other = self.sample.curve(n)
-                thetas = np.interp(other.t, (0, 1), THETAS)
-                self.right.plot(thetas, other.gap, color=color, lw=1, label=f"n = {n}")
-        low, high = np.interp(curve.zero_interval, (0, 1), THETAS)
+                self.right.plot(_as_theta(other.t), other.gap, color=color, lw=1, label=f"n = {n}")
+        low, high = _as_theta(curve.zero_interval)
         title = f"Gap loss: zero on [{low:.3f}, {high:.3f}], error ≤ {float(curve.error):.1e}"
         self.right.set(xlim=THETAS, xlabel="θ", title=title)
         self.right.legend(loc="upper center")
@@ -150,7 +153,7 @@ class Explorer:
     def _move_theta(self) -> None:
         theta, curve = self.theta.val, self.sample.curve(self.n)
         self.pairs.set_segments(self.sample.segments(theta, self.n))
-        gap = np.interp(theta, np.interp(curve.t, (0, 1), THETAS), curve.gap)
+        gap = np.interp(theta, _as_theta(curve.t), curve.gap)
         self.marker.set_data([theta], [gap])
         canvas: Any = self.figure.canvas
         if self._background is None:

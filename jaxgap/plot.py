@@ -74,7 +74,9 @@ def gap_curve(
         >>> jg.plot.gap_curve(curve, span=(0, 4)).lines[0].get_xdata().tolist()
         [0.0, 1.0, 4.0]
     """
-    t, zeros = (np.interp(part, (0, 1), span) for part in (curve.t, curve.zero_interval))
+    t, zeros = (
+        span[0] + (span[1] - span[0]) * np.asarray(part) for part in (curve.t, curve.zero_interval)
+    )
     ax = _axes(ax)
     (line,) = ax.plot(t, np.asarray(curve.gap), **style)
     if not np.isnan(zeros).any():

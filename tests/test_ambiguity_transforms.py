@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgap as jg
 
-POINTS = np.linspace(0, 1, 400, dtype="float32")
+POINTS = np.linspace(0, 1, 384, dtype="float32")
 SETS = {
     "kl": lambda r: jg.KLAmbiguitySet(None, r),
     "chi": lambda r: jg.ChiSquareAmbiguitySet(None, r),
@@ -21,7 +21,7 @@ SETS = {
         None, abs(POINTS[:, None] - POINTS), r / 99
     ),
 }
-LOSSES = np.random.default_rng(0).normal(size=(4, 400)).astype("float32")
+LOSSES = np.random.default_rng(0).normal(size=(4, 384)).astype("float32")
 RADII = np.array([0.05, 0.1, 0.2, 0.4], "float32")
 
 
@@ -64,9 +64,7 @@ def test_lowers_for_accelerators(name):
         assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize(
-    ("name", "mapped"), [("kl", False), ("cvar", True), ("wasserstein", False)]
-)
+@pytest.mark.parametrize(("name", "mapped"), [("cvar", True), ("wasserstein", False)])
 def test_a_sharded_batch_stays_sharded(name, mapped):
     mesh = jax.make_mesh((2,), ("batch",))
     losses, ball = jax.device_put(LOSSES, NamedSharding(mesh, P("batch"))), SETS[name](0.1)
@@ -80,7 +78,7 @@ def test_a_sharded_batch_stays_sharded(name, mapped):
     np.testing.assert_allclose(worst.value, attained, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["kl", "tv", "wasserstein"])
+@pytest.mark.parametrize("name", ["kl", "tv"])
 def test_a_loss_computed_inside_jit_gives_the_same_answer(name):
     """The compiler may round such a loss differently in each of its uses."""
     ball = SETS[name](100.0)

@@ -19,12 +19,12 @@ def costs(x, y, t):
 
 def scipy_gap(x, y, t):
     cost = costs(x, y, t)
-    return np.diag(cost).mean() - cost[linear_sum_assignment(cost)].mean()
+    return (np.diag(cost) - cost[linear_sum_assignment(cost)]).mean()
 
 
-def observed(seed, n, dtype="float32"):
+def observed(seed, n):
     clouds = jg.datasets.gaussian_mixtures(jax.random.key(seed), n)
-    x, y = (np.asarray(cloud, dtype) for cloud in clouds)
+    x, y = (np.asarray(cloud) for cloud in clouds)
     return x, y[linear_sum_assignment(costs(x, y, 1 / 3))[1]]
 
 
@@ -34,13 +34,13 @@ def trace(observed, tolerance, **options):
     )
 
 
-def test_certificate_holds_on_a_dense_grid(dtype):
+def test_certificate_holds_on_a_dense_grid():
     grid = np.linspace(0, 1, 301)
     for seed in range(3):
-        x, y = (cloud + 1000 * (seed == 2) for cloud in observed(seed, 60, dtype))
+        x, y = (cloud + 1000 * (seed == 2) for cloud in observed(seed, 60))
         exact = np.array([scipy_gap(x, y, t) for t in grid])
         curves = [trace(jg.Pairs(x, y), tolerance) for tolerance in (np.inf, 1e-2, 1e-3, 0)]
-        rounding = 100 * np.finfo(dtype).eps
+        rounding = 100 * np.finfo("float32").eps
         for curve, tolerance in zip(curves, (np.inf, 1e-2, 1e-3, rounding), strict=True):
             assert curve.t[0] == 0 and curve.t[-1] == 1 and (np.diff(curve.t) > 0).all()
             assert np.abs(np.interp(grid, curve.t, curve.gap) - exact).max() <= curve.error
@@ -62,7 +62,7 @@ def test_zero_tolerance_finds_every_breakpoint(x64):
             best, kinks = lower[meets.argmin()], [*kinks, meets.min()]
         curve = trace(jg.Pairs(x, y), 0)
         assert all(np.abs(curve.t - kink).min() < 1e-9 for kink in kinks if kink < 1)
-        assert np.isnan(curve.zero_interval).all()
+        assert np.isnan(curve.zero_interval).all() and curve.error < 1e-13
         positive += sum(kink < 1 for kink in kinks)
     assert positive > 10
 

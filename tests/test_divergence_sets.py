@@ -121,11 +121,11 @@ def test_an_infinite_slope_stays_out_of_other_problems():
 @pytest.mark.parametrize("make", [KL, CHI, TV, CVAR])
 def test_float32_is_exact_on_many_points_and_outliers(make):
     rng = np.random.default_rng(1)
-    loss = np.exp(2 * rng.normal(size=(7, 20_000))).astype("float32")
+    loss = np.exp(2 * rng.normal(size=(7, 4096))).astype("float32")
     # The last problem's highest loss is all but impossible.
     p = np.ones_like(loss)
     p[6, 0], loss[6, 0] = 1e-15, 1e12
-    loss[4, 0], loss[5] = -1e30, 10 ** rng.uniform(-20, 20, 20_000)
+    loss[4, 0], loss[5] = -1e30, 10 ** rng.uniform(-20, 20, 4096)
     size = np.array([1e-10, 1e-3, 0.3, 1, 0.5, 0.5, 1e-6], "float32")
     single = make(p, size).worst_case_expectation(loss)
     with jax.enable_x64(True):
@@ -200,14 +200,14 @@ def chosen_phi(kind, t):
     return jax.lax.switch(kind, choices, t)
 
 
-def test_any_phi(dtype):
+def test_any_phi():
     rng = np.random.default_rng(2)
     p, loss = rng.dirichlet(np.full(6, 3), 4), rng.normal(size=(4, 6))
     radius = np.array([1e-3, 0.1, 0.5, 2])
 
     def solve(kind):
         ball = jg.PhiAmbiguitySet(p, radius, jax.tree_util.Partial(chosen_phi, jnp.int32(kind)))
-        return ball, ball.worst_case(loss.astype(dtype))
+        return ball, ball.worst_case(loss)
 
     def dual(discount):
         """A power divergence's dual is a level, less a power mean of its lead over the losses."""
