@@ -83,6 +83,15 @@ def test_a_plain_function_with_terms_of_one_side_and_a_closure():
     np.testing.assert_allclose(gradient, of_cost.weights.sum(axis=0), atol=1e-5)
 
 
+def test_terms_of_one_side_alone_have_no_relative_gap():
+    def cost(x, y):
+        return jnp.exp(x[0]) + 0.3 * y[1] + 7
+
+    for seed in range(8):
+        with pytest.raises(jg.SolveError, match="every pairing costs the same"):
+            jg.relative_gap(cost, jg.Pairs(*np.random.default_rng(seed).normal(size=(2, 20, 2))))
+
+
 def test_ott_euclidean_has_a_finite_gradient_where_points_coincide():
     from ott.geometry.costs import Euclidean
 

@@ -13,10 +13,11 @@ from jaxgap._learning.bfgs import BFGS
 from jaxgap._learning.chart import Linear, parameters_of
 from jaxgap._learning.descent import Problem, descend
 from jaxgap._learning.exact_fit import Objective, Sample, prepare
-from jaxgap._learning.normalization import Frame, Normalization, no_better_than_chance
+from jaxgap._learning.normalization import Frame, Normalization
 from jaxgap._learning.result import parameter_names
 from jaxgap._losses.transport_gap import as_weights
 from jaxgap._status import Check, Status, raise_on_failure, status_of
+from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import DiagonalCost, Metric
 from jaxgap._transport.observation import Observation, check_observation
 from jaxgap._trees import is_traced
@@ -26,6 +27,9 @@ MOST_PARAMETERS = 64
 _MAX_STEPS = 5000
 # The exact gap is piecewise linear, so its curvature is measured over this fraction of the cost.
 _RADIUS = 0.25
+
+_NOT_FITTED = "Under `cost` the observed pairing is no cheaper than a random one. Fit it first."
+_STALLED = "The search for a range did not converge. Raise `tolerance`, or use float64."
 
 
 class Stability(eqx.Module):
@@ -116,123 +120,131 @@ def stability(
         cost, observed, as_weights(weights, observed), normalization, None, None
     )
     raise_on_failure(None, checks)
-    objective, centre, chart, saving = _centre_on_cost(objective)
-    frame = objective.frame
-
-    def slopes_at(points: np.ndarray) -> list[np.ndarray]:
-        points = points.reshape(-1, *centre.shape).astype(centre.dtype)
-        found = [_probe(objective, sample, duals, point) for point in points]
-        return [np.reshape(part, (len(points), -1)) for part in zip(*found, strict=True)]
-
-    [[level]], _ = slopes_at(centre)
-    slack = tolerance * saving
-    directions, curvatures, flat = _curvature(slopes_at, centre, _tangents(frame, chart), slack)
-    ends, stops = _extremes(objective, sample, duals, centre, chart, level, np.asarray(slack))
-    raise_on_failure(None, stops)
-
-    values = np.asarray(parameters_of(frame.template))
-    # The search cannot move what the chart leaves out. Only a metric's sign holds those parameters.
-    unseen = frame.spread == 0 if isinstance(cost, DiagonalCost) else frame.unidentified
-    below, above = np.where(np.ravel(unseen), np.inf, ends).reshape(2, *values.shape)
-    signed = np.ones(values.shape, bool) if values.ndim == 1 else np.eye(*values.shape, dtype=bool)
-    floor = np.where(signed & isinstance(cost, Metric), 0, -np.inf)
+    assert objective.frame is not None
+    site, checks = _locate(objective.frame, sample, duals)
+    raise_on_failure(None, checks)
+    level = site.slopes(np.asarray(site.centre))[0].item()
+    slack = tolerance * float(site.saving)
+    directions, curvatures, flat = _curvature(site, level, slack)
+    lower, upper = raise_on_failure(*_ranges(site, np.array(level), np.array(slack)))
     every = isinstance(cost, DiagonalCost)
     if every:  # By convexity, every diagonal metric fits if those with a single weight do.
-        allowances = (level + slack) / saving * np.asarray(frame.saving_slope / frame.unit)
-        every = (slopes_at(np.eye(count))[0][:, 0] <= allowances).all()
+        savings = np.asarray(site.frame.saving_slope) / float(site.frame.unit * site.saving)
+        every = bool((site.slopes(np.eye(count))[0] <= (level + slack) * savings).all())
     return Stability(
-        *jax.device_put((values, np.maximum(values - below, floor), values + above)),
-        *jax.device_put(((directions @ chart.T).reshape(-1, *values.shape), curvatures / saving)),
-        jax.device_put(flat),
-        bool(every),
-        parameter_names(cost, observed),
+        parameters=parameters_of(cost),
+        lower=lower,
+        upper=upper,
+        directions=jnp.asarray(directions @ np.asarray(site.chart).T).reshape(-1, *lower.shape),
+        curvatures=jnp.asarray(curvatures) / site.saving,
+        flat=jnp.asarray(flat),
+        every_metric_fits=every,
+        names=parameter_names(cost, observed),
     )
 
 
-def _centre_on_cost(objective: Objective) -> tuple[Objective, np.ndarray, np.ndarray, np.ndarray]:
-    """Move the plane to the given cost. Also its point, the chart's matrix, and its saving."""
-    frame = objective.frame
-    values = np.asarray(parameters_of(frame.template))
-    basis = np.eye(values.size, dtype=values.dtype).reshape(-1, *values.shape)
-    chart = (
-        np.asarray(eqx.filter_jit(eqx.filter_vmap(frame.chart))(basis)).reshape(values.size, -1).T
-    )
-    if frame.region.spectral:
-        values = (values + values.T) / 2
-    spread = np.ravel(frame.spread).astype(float)
-    centre = np.linalg.lstsq(spread[:, None] * chart, spread * values.ravel(), rcond=1e-6)[0]
-    centre = centre.reshape(values.shape).astype(values.dtype)
-    saving = np.asarray(frame.saving(centre) / frame.unit)
-    raise_on_failure(None, [no_better_than_chance(frame.template, ~(saving > 0))])
-    level = jnp.asarray(np.vdot(frame.region.normal, centre))
-    return eqx.tree_at(lambda o: o.frame.region.level, objective, level), centre, chart, saving
+class _Site(eqx.Module):
+    """The fit's problem, with the normalising plane moved to pass through the given cost."""
+
+    frame: Frame
+    sample: Sample
+    duals: Array
+    # The cost's point, its saving on chance in the unit of the loss, and the chart as a matrix.
+    centre: Array
+    saving: Float[Array, ""]
+    chart: Float[Array, "p p"]
+
+    def loss(self, point: Array, duals: Array) -> tuple[Array, Array]:
+        return Objective(self.frame, None, None)(point, self.sample, None, duals)
+
+    def slopes(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The loss and its flattened gradient at each of these points."""
+        points = points.reshape(-1, *self.centre.shape).astype(self.centre.dtype)
+        values, gradients = zip(*(_slope(self, point) for point in points), strict=True)
+        return np.array(values), np.reshape(gradients, (len(points), -1))
 
 
-def _tangents(frame: Frame, chart: np.ndarray) -> np.ndarray:
+@eqx.filter_jit
+def _slope(site: _Site, point: Any) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda at: site.loss(at, site.duals)[0])(point)
+
+
+@eqx.filter_jit
+def _locate(frame: Frame, sample: Sample, duals: Array) -> tuple[_Site, list[Check]]:
+    values = parameters_of(frame.template)
+    values = (values + values.T) / 2 if frame.region.spectral else values
+    chart = jax.jacfwd(frame.chart)(values).reshape(values.size, -1)
+    # Each row is scaled to the same size, since the parameters may have any units.
+    sizes = jnp.abs(chart).max(axis=1)
+    scaled = divide(chart, sizes[:, None]), divide(values.ravel(), sizes)
+    centre = jnp.linalg.lstsq(*scaled)[0].reshape(values.shape)
+    frame = eqx.tree_at(lambda f: f.region.level, frame, jnp.sum(frame.region.normal * centre))
+    saving = frame.saving(centre) / frame.unit
+    site = _Site(frame, sample, duals, centre, saving, chart)
+    return site, [Check(~(saving > 0), Status.INVALID_INPUT, _NOT_FITTED)]
+
+
+def _tangents(site: _Site) -> np.ndarray:
     """Orthonormal rows that span the changes of a point which the data see and the plane allows."""
-    identity, normal = np.eye(len(chart)), np.ravel(frame.region.normal)
-    barred = [normal[None]]
-    if frame.region.spectral:
-        size = len(frame.spread)
-        barred.append(identity - identity.reshape(-1, size, size).mT.reshape(identity.shape))
-    _, sizes, vectors = np.linalg.svd(np.ravel(frame.spread).astype(float)[:, None] * chart)
-    barred.append(vectors[sizes <= 1e-5 * sizes[0]])
+    region, identity = site.frame.region, np.eye(site.centre.size)
+    _, sizes, vectors = np.linalg.svd(np.ravel(site.frame.spread)[:, None] * np.asarray(site.chart))
+    barred = [np.ravel(region.normal)[None], vectors[sizes <= 1e-5 * sizes[0]]]
+    if region.spectral:
+        transposed = identity.reshape(-1, *site.centre.shape).mT.reshape(identity.shape)
+        barred.append(identity - transposed)
+    # Rows of zeros give the decomposition a singular value for every direction.
     _, sizes, vectors = np.linalg.svd(np.vstack([*barred, 0 * identity]))
     return vectors[sizes < 1e-3]
 
 
-def _curvature(
-    slopes_at: Any, centre: np.ndarray, tangents: np.ndarray, slack: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _curvature(site: _Site, level: float, slack: float) -> tuple[np.ndarray, ...]:
     """The principal directions of a secant Hessian, their curvatures, and which are flat."""
+    tangents, point = _tangents(site), np.ravel(site.centre)
     if len(tangents) == 0:
         return tangents, np.zeros(0), np.zeros(0, bool)
-    point, size = centre.ravel(), np.linalg.norm(centre) or 1.0
+    size = np.linalg.norm(point) or 1.0
 
-    def both_ways(directions: np.ndarray) -> list[np.ndarray]:
-        found = slopes_at(point + _RADIUS * size * np.stack([directions, -directions]))
-        return [part.reshape(2, len(directions), -1) for part in found]
+    def both_ways(directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return site.slopes(point + _RADIUS * size * np.stack([directions, -directions]))
 
-    _, gradients = both_ways(tangents)
-    secant = (gradients[0] - gradients[1]) @ tangents.T
+    forward, backward = np.split(both_ways(tangents)[1], 2)
+    secant = (forward - backward) @ tangents.T
     directions = np.linalg.eigh(secant + secant.T)[1].T @ tangents
-    rises = both_ways(directions)[0][:, :, 0] - slopes_at(point)[0][0]
+    rises = both_ways(directions)[0].reshape(2, -1) - level
     order = np.argsort(rises.sum(axis=0))
     rises = rises[:, order]
     return size * directions[order], rises.sum(axis=0) / _RADIUS**2, (rises <= slack).any(axis=0)
 
 
 @eqx.filter_jit
-def _probe(objective: Objective, sample: Sample, duals: Array, point: Array) -> tuple[Array, ...]:
-    return jax.value_and_grad(lambda at: objective(at, sample, None, duals)[0])(point)
-
-
-@eqx.filter_jit
-def _extremes(
-    objective: Objective,
-    sample: Sample,
-    duals: Array,
-    centre: Array,
-    chart: Array,
-    level: Array,
-    slack: Array,
-) -> tuple[Float[Array, "2 p"], list[Check]]:
-    """How far each parameter can fall, and how far it can rise."""
+def _ranges(site: _Site, level: Any, slack: Any) -> tuple[tuple[Array, Array], list[Check]]:
+    """The least and the greatest value of each parameter."""
+    frame = site.frame
 
     def furthest(heading: Array) -> tuple[Array, Array]:
-        def loss(point: Array, sample: Sample, key: Any, duals: Array) -> tuple[Array, Array]:
-            gap, duals = objective(point, sample, key, duals)
+        def loss(point: Array, _data: None, _key: Any, duals: Array) -> tuple[Array, Array]:
+            gap, duals = site.loss(point, duals)
             # By convexity, a step shrunk by this factor is within the tolerance.
-            excess = jnp.maximum((gap - level) / slack, 1)
-            return -jnp.sum(heading * (point - centre).ravel()) / excess, duals
+            excess = jnp.maximum((gap - level) / slack, 1).astype(point.dtype)
+            return -jnp.sum(heading * (point - site.centre).ravel()) / excess, duals
 
-        problem = Problem(loss, sample, objective.frame.region)
-        run, checks = descend(problem, BFGS(1e-4), centre, duals, _MAX_STEPS)
+        problem = Problem(loss, project=frame.region)
+        run, checks = descend(problem, BFGS(1e-4), site.centre, site.duals, _MAX_STEPS)
         return jnp.where(run.runaway, jnp.inf, jnp.maximum(-run.value, 0)), status_of(checks)
 
-    lengths = jnp.abs(chart).max(axis=1)
-    headings = chart / jnp.where(lengths > 0, lengths, 1)[:, None]
+    sizes = jnp.abs(site.chart).max(axis=1)
+    headings = divide(site.chart, sizes[:, None])
     reaches, status = lax.map(furthest, jnp.vstack([-headings, headings]))
-    stalled = (status != Status.OK) & (status != Status.UNBOUNDED)
-    message = "The search for a range did not converge. Raise `tolerance`, or use float64."
-    return reaches.reshape(2, -1) * lengths, [Check(stalled.any(), Status.NOT_CONVERGED, message)]
+    stalled = Check(
+        jnp.any((status != Status.OK) & (status != Status.UNBOUNDED)),
+        Status.NOT_CONVERGED,
+        _STALLED,
+    )
+
+    # The search cannot move what the chart leaves out. Only a metric's sign holds those parameters.
+    cost, values = frame.template, parameters_of(frame.template)
+    unseen = frame.spread == 0 if isinstance(cost, DiagonalCost) else frame.unidentified
+    reaches = jnp.where(unseen.ravel()[None], jnp.inf, reaches.reshape(2, -1) * sizes[None])
+    below, above = reaches.reshape(2, *values.shape)
+    signed = np.eye(len(values), dtype=bool) if frame.region.spectral else isinstance(cost, Metric)
+    return (jnp.maximum(values - below, jnp.where(signed, 0, -jnp.inf)), values + above), [stalled]

@@ -108,7 +108,7 @@ def survey(cost: Linear, observed: Observation, shares: Float[Array, " g"], boxe
         return pool(Partial(measure, cost), observed, shares)
 
     if isinstance(cost, LinearCost):
-        return _survey_features(*pooled(_feature_moments), boxed)
+        return _survey_features(*pooled(_feature_moments), boxed=boxed)
     moments = pooled(_point_moments)
     if isinstance(cost, DiagonalCost):
         found = _survey_diagonal(*moments)
@@ -171,7 +171,8 @@ def _feature_moments(cost: LinearCost, observed: Observation) -> tuple[Array, Ar
     observed = observed.thinned(_MOST_ROWS)
 
     def costs(theta: Array) -> tuple[Array, Array]:
-        return (observed.costs(with_parameters(cost, theta)),) * 2
+        table = observed.costs(with_parameters(cost, theta))
+        return table, table
 
     features, base = jax.jacfwd(costs, has_aux=True)(jnp.zeros_like(cost.theta))
     table = jnp.concatenate([features, base[:, :, None]], axis=2)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgap._learning.solver import Solver, Trial
 from jaxgap._loops import while_loop
@@ -144,7 +144,7 @@ def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_ste
 
 @eqx.filter_jit
 def _advance(
-    problem: Problem, solver: Solver, start: PyTree, run: Descent, until: Int[Array, ""]
+    problem: Problem, solver: Solver, start: PyTree, run: Descent, until: ArrayLike
 ) -> tuple[Descent, list[Check]]:
     horizon = (1 + norm(start)) * jnp.finfo(run.value.dtype).max ** 0.3
 
@@ -219,7 +219,7 @@ def _evaluate(
         pull = jax.tree.map(
             lambda e: (strength * jnp.sign(e) * (jnp.abs(e) > rounding)).astype(e.dtype), excess
         )
-        return optax.tree.vdot(pull, excess), pull
+        return jnp.asarray(optax.tree.vdot(pull, excess)), pull
 
     def value_at(point: PyTree) -> Array:
         params = project(point)
@@ -242,7 +242,7 @@ def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, A
     size, count = problem.batch_size, len(order)
     position = step % -(-count // size)
     order = lax.cond(position == 0, jax.random.permutation, lambda _, old: old, shuffle_key, order)
-    items = order[(position * size + jnp.arange(size)) % count]
+    items = jnp.asarray(order)[(position * size + jnp.arange(size)) % count]
 
     def take(leaf: Any) -> Any:
         if not eqx.is_array(leaf):

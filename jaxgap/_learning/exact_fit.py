@@ -110,6 +110,7 @@ def exact_fit(
     if frame is not None and whole and optimizer is None and start.size > _FEW_PARAMETERS:
         solver = PolyakOpening(solver)
     run, stops = descend(problem, solver, start, duals if whole else None, max_steps, progress)
+    # The loop's first check, of its start, gives way to one that speaks of costs.
     found, checks = _conclude(objective, sample, start, run, checks, stops[1:], whole)
     history = recorded(run._replace(history=found.history))
     return eqx.tree_at(lambda fit: fit.history, found, history), checks
@@ -143,8 +144,8 @@ def prepare(
         checks += faults
     if isinstance(cost, Linear):
         values = parameters_of(cost)
-        cost = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
-        frame, start, obstacles = build_frame(cost, observed, shares, normalization, bounds)
+        template = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
+        frame, start, obstacles = build_frame(template, observed, shares, normalization, bounds)
         objective, chance, checks = Objective(frame, None, ambiguity), None, checks + obstacles
     else:
         start, rest = eqx.partition(cost, eqx.is_inexact_array)

@@ -86,7 +86,7 @@ def fixed_combination(cost: Linear, normalization: Normalization) -> np.ndarray 
     if normalization == "chance":
         return None
     if normalization == "trace":
-        return np.ones(shape) if len(shape) == 1 else np.eye(*shape)
+        return np.ones(shape) if len(shape) == 1 else np.eye(shape[0], shape[1])
     index = np.atleast_1d(normalization)
     if (
         index.dtype.kind != "i"
@@ -123,48 +123,63 @@ def build_frame(
     fixed = fixed_combination(cost, normalization)
     if fixed is None:
         normal, level = jnp.where(anchored, 0, slope), 1 - at_zero
-        size = jnp.where(anchored, base_size, divide(1, jnp.linalg.norm(seen.chart.pull(slope))))
+        size = jnp.where(anchored, base_size, plane(seen.chart.pull(slope), 1)[1])
     else:
         normal = jnp.asarray(fixed, values.dtype)
         level = jnp.sum(normal * values)
         size = jnp.where(anchored, base_size, _size_when_fixed(seen.chart, slope, normal, level))
     chart = seen.chart.stretched(size)
-    scale = chart.scale if bounds is not None else jnp.ones_like(lower)
-    ends = (jnp.where(scale > 0, end / scale, 0) for end in (lower, upper))
-    region = Region(*ends, *plane(chart.pull(normal), level), spectral)  # pyright: ignore[reportCallIssue, reportArgumentType]
-
+    region = _region(chart, lower, upper, normal, level, spectral, bounds is not None)
     start = region(jnp.where(anchored, 0, _first_guess(cost, seen.chart, slope)))
-    entrywise = (-jnp.inf, jnp.inf) if spectral else (lower, upper)
-    if fixed is not None and normalization != "trace":
-        entrywise = (jnp.where(normal != 0, level, end) for end in entrywise)
-    frame = Frame(
-        cost,
-        chart,
-        region,
-        size,
-        at_zero,
-        chart.pull(slope),
-        seen.spread,
-        seen.unidentified,
-        anchored,
-        *entrywise,
-    )
 
-    finite = jnp.isfinite(seen.spread).all() & jnp.isfinite(at_zero + slope.sum())
-    empty, planeless = ~region.meets_plane(start), ~anchored & (region.normal == 0).all()
     checks = [
         check_bounds(lower, upper),
-        Check(~finite, Status.INVALID_INPUT, _NOT_FINITE),
+        Check(
+            ~jnp.isfinite(seen.spread + slope + at_zero).all(), Status.INVALID_INPUT, _NOT_FINITE
+        ),
         Check((seen.spread == 0).all(), Status.NOT_IDENTIFIED, _BLIND),
     ]
+    empty, planeless = ~region.meets_plane(start), ~anchored & (region.normal == 0).all()
     if fixed is None:
-        return (
-            frame,
-            start,
-            [*checks, no_better_than_chance(cost, empty | planeless, bounds is not None)],
-        )
-    checks.append(Check(planeless | ~(size > 0), Status.INVALID_INPUT, _NO_SCALE))
-    return frame, start, [*checks, Check(empty, Status.INFEASIBLE, _OUT_OF_BOUNDS)]
+        checks.append(no_better_than_chance(cost, empty | planeless, bounds is not None))
+    else:
+        checks.append(Check(planeless | ~(size > 0), Status.INVALID_INPUT, _NO_SCALE))
+        checks.append(Check(empty, Status.INFEASIBLE, _OUT_OF_BOUNDS))
+
+    if spectral:  # Its bounds are not on the entries.
+        lower, upper = as_bounds(None, values)
+    if fixed is not None and normalization != "trace":
+        lower, upper = (jnp.where(normal != 0, level, end) for end in (lower, upper))
+    frame = Frame(
+        template=cost,
+        chart=chart,
+        region=region,
+        unit=size,
+        saving_at_zero=at_zero,
+        saving_slope=chart.pull(slope),
+        spread=seen.spread,
+        unidentified=seen.unidentified,
+        anchored=anchored,
+        lower=lower,
+        upper=upper,
+    )
+    return frame, start, checks
+
+
+def _region(
+    chart: Chart,
+    lower: Array,
+    upper: Array,
+    normal: Array,
+    level: Array,
+    spectral: bool,
+    boxed: bool,
+) -> Region:
+    """The constraints on the parameters, in the chart's coordinates. Any chart keeps a sign."""
+    scale = chart.scale if boxed else jnp.ones_like(lower)
+    lower, upper = (jnp.where(scale > 0, end / scale, 0) for end in (lower, upper))
+    normal, level = plane(chart.pull(normal), level)
+    return Region(lower, upper, normal, level, spectral)
 
 
 def _pooled_saving(cost: Linear, observed: Observation, shares: Array) -> tuple[Array, Array]:

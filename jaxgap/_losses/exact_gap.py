@@ -77,10 +77,17 @@ def chance_saving(
     if isinstance(observed, Pairs) and observed.allowed is None:
         x, y = observed.clouds(cost)
         shares = divide(observed.margins()[0], observed.mass())
-        return jnp.sum(shares * (mean_costs(cost, x, y, shares) - paired_costs(cost, x, y)))
-    chance = chance_plan(observed) if chance is None else chance
-    surplus = chance - divide(observed.amounts(), observed.mass())
-    return jnp.sum(surplus * jnp.where(observed.open_cells(), observed.costs(cost), 0))
+        seen = paired_costs(cost, x, y)
+        saving = jnp.sum(shares * (mean_costs(cost, x, y, shares) - seen))
+        size = jnp.sum(shares * jnp.abs(seen))
+    else:
+        chance = chance_plan(observed) if chance is None else chance
+        surplus = chance - divide(observed.amounts(), observed.mass())
+        terms = surplus * jnp.where(observed.open_cells(), observed.costs(cost), 0)
+        saving, size = jnp.sum(terms), jnp.sum(jnp.abs(terms))
+    # Under u(x) + v(y) the gap is zero, and rounding must not pass for a saving to divide it by.
+    noise = (jnp.abs(saving) <= 4 * jnp.finfo(saving.dtype).eps * size) & jnp.isfinite(saving)
+    return saving - lax.stop_gradient(jnp.where(noise, saving, 0))
 
 
 def _match(cost: CostModel, pairs: Pairs, init: Array | None) -> _Optimum:
