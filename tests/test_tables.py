@@ -126,3 +126,12 @@ def test_the_exact_fit_recovers_a_cost_from_optimal_tables_and_names_twins():
     found = jg.fit(jg.LinearCost(np.ones(4)), flows, normalization=0)
     np.testing.assert_allclose(found.cost.theta, theta, rtol=0.05)
     assert found.relative_gap < 1e-5 and found.unidentified.tolist() == [0, 0, 1, 1]
+
+
+def test_the_exact_fit_gives_no_weight_to_a_coordinate_that_allowed_fixes():
+    rng = np.random.default_rng(0)
+    sex = rng.random((8, 12, 1)) < 0.5
+    x = np.concatenate([sex, rng.normal(size=(8, 12, 1))], axis=2)
+    found = jg.fit(jg.BilinearCost(np.eye(2)), jg.Pairs(x, x, allowed=sex == sex.mT))
+    assert found.unidentified.tolist() == [[True, True], [True, False]]
+    assert (found.cost.matrix == 0).tolist() == found.unidentified.tolist()

@@ -2,10 +2,24 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._learning.chart import Linear, Survey, parameters_of
+from jaxgap._learning.design import cost_features, from_vector, power_of_two
+from jaxgap._learning.features import Cells, Features, Products
 from jaxgap._status import Check, Status
+from jaxgap._transport.additive import divide
+from jaxgap._transport.costs import MahalanobisCost, Quadratic
+from jaxgap._transport.observation import Observation
+
+# Data rarely hold more than six digits, even in float64.
+_RESOLUTION = 1e-6
+# Beyond this, the Gram matrix would cost more than an exact fit.
+_MOST_SURVEYED = 2048
 
 _ADDITIVE = (
     "Not identified: {culprits}. On the allowed cells such a feature is a term of the origin plus "
@@ -22,6 +36,31 @@ class Spread(NamedTuple):
 
     gram: Float[Array, "p p"]
     noise: Float[Array, " p"]
+
+
+def in_units(features: Features, epsilon: Array) -> tuple[Features, Array]:
+    """The logits' features, each of a size near 1 so that its square cannot overflow."""
+    units = 1 / power_of_two(features.peaks() / epsilon)
+    return features.scaled(-units / epsilon), units
+
+
+def centred(features: Features) -> Features:
+    """The features less their best u_i + v_j, with every cell weighing the same."""
+    # A second pass takes out the rounding error of the first, which grows with the part removed.
+    # Products are of centred points, and have no large part to lose.
+    passes, even = 1 if isinstance(features, Products) else 2, _even_weights(features)
+    return lax.fori_loop(0, passes, lambda _, rest: rest.without_margins(even, 1e-4), features)
+
+
+def spread_of(features: Features) -> Spread:
+    even = _even_weights(features)
+    gram = features.gram(even)
+    return Spread(gram, features.rounding(even) + jnp.full(len(gram), _RESOLUTION**2, gram.dtype))
+
+
+def _even_weights(features: Features) -> Cells:
+    cells = features.cells.astype(jax.eval_shape(features.peaks).dtype)
+    return divide(cells, cells.sum())
 
 
 def additive(spread: Spread) -> Bool[Array, " p"]:
@@ -57,3 +96,33 @@ def check_identified(
         Check(culprits.any(), Status.NOT_IDENTIFIED, message, labels=names, culprits=culprits)
         for message, culprits in faults.items()
     ]
+
+
+def within_allowed(
+    seen: Survey, cost: Linear, observed: Observation, shares: Float[Array, " g"]
+) -> Survey:
+    """Add what `allowed` hides to an exact fit's survey, which looked only at the points.
+
+    If matches are allowed only within a sex, say, then that coordinate can have no weight.
+    """
+    size = parameters_of(cost).size
+    if observed.allowed is None or not isinstance(cost, Quadratic) or size > _MOST_SURVEYED:
+        return seen
+    cells = jax.vmap(lambda one: one.open_cells())(observed) & (shares > 0)[:, None, None]
+    features, _ = in_units(cost_features(cost, observed, cells), jnp.ones((), shares.dtype))
+    spread = spread_of(centred(features))
+    hidden, left_open = (
+        parameters_of(from_vector(cost, marks))
+        for marks in (additive(spread), unidentified(spread, jnp.ones(len(spread.gram), bool)))
+    )
+    if isinstance(cost, MahalanobisCost):
+        # Only a whole row and column can go without the matrix ceasing to be a metric.
+        hidden = hidden.all(axis=0, keepdims=True) | hidden.all(axis=1, keepdims=True)
+    sizes, scale = jnp.where(hidden, 0, seen.spread), seen.chart.scale
+    # Under bounds on its eigenvalues, a metric has one scale for all its entries.
+    scale = jnp.where(hidden, 0, scale) if scale.ndim else scale
+    return eqx.tree_at(
+        lambda seen: (seen.chart.scale, seen.spread, seen.unidentified),
+        seen,
+        (scale, sizes, seen.unidentified | left_open),
+    )

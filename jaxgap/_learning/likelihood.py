@@ -10,13 +10,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
-from jaxgap._learning.design import cost_features, power_of_two, swap_features
-from jaxgap._learning.features import Cells, Features, Products
-from jaxgap._learning.identification import Spread
+from jaxgap._learning.design import cost_features, swap_features
+from jaxgap._learning.features import Cells, Features
+from jaxgap._learning.identification import Spread, centred, in_units, spread_of
 from jaxgap._learning.task import Task
 from jaxgap._losses.entropic_gap import check_costs
 from jaxgap._losses.swap import swap_costs, swap_weights
@@ -27,8 +26,6 @@ from jaxgap._transport.scaling import anneal, log_mass, rescale
 
 # Logits this close count as equal.
 _TIE = 1e-5
-# Data rarely hold more than six digits, even in float64.
-_RESOLUTION = 1e-6
 
 
 class Expansion(NamedTuple):
@@ -161,40 +158,16 @@ def build_model(task: Task) -> tuple[Model, list[Check]]:
 
     if task.loss == "swap":
         weights = jnp.where(cells & cells.mT, shares * jax.vmap(swap_weights)(observed), 0)
-        features, units = _in_units(swap_features(cost, observed, weights > 0), epsilon)
+        features, units = in_units(swap_features(cost, observed, weights > 0), epsilon)
         logits = jnp.where(weights > 0, -swap_costs(costs) / epsilon, -jnp.inf)
-        return Model(Swap(features, weights), logits, units, _spread(features)), checks
+        return Model(Swap(features, weights), logits, units, spread_of(features)), checks
 
-    features, units = _in_units(cost_features(cost, observed, cells), epsilon)
-    features = _centred(features)
+    features, units = in_units(cost_features(cost, observed, cells), epsilon)
+    features = centred(features)
     amounts = jnp.where(cells, amounts, 0)
     seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
     problems = jnp.where(cells, costs, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
     fitted = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
     likelihood = Entropic(features, seen, log_mass(seen), shares)
-    model = Model(likelihood, fitted.log_plan, units, _spread(features))
+    model = Model(likelihood, fitted.log_plan, units, spread_of(features))
     return model, [*checks, check_convergence(fitted.converged)]
-
-
-def _in_units(features: Features, epsilon: Array) -> tuple[Features, Array]:
-    """The logits' features, each of a size near 1 so that its square cannot overflow."""
-    units = 1 / power_of_two(features.peaks() / epsilon)
-    return features.scaled(-units / epsilon), units
-
-
-def _centred(features: Features) -> Features:
-    # A second pass takes out the rounding error of the first, which grows with the part removed.
-    # Products are of centred points, and have no large part to lose.
-    passes, even = 1 if isinstance(features, Products) else 2, _even_weights(features)
-    return lax.fori_loop(0, passes, lambda _, rest: rest.without_margins(even, 1e-4), features)
-
-
-def _spread(features: Features) -> Spread:
-    even = _even_weights(features)
-    gram = features.gram(even)
-    return Spread(gram, features.rounding(even) + jnp.full(len(gram), _RESOLUTION**2, gram.dtype))
-
-
-def _even_weights(features: Features) -> Cells:
-    cells = features.cells.astype(jax.eval_shape(features.peaks).dtype)
-    return divide(cells, cells.sum())

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Chart, Linear, parameters_of, pool, survey, with_parameters
 from jaxgap._learning.constraints import Region, as_bounds, check_bounds, plane
+from jaxgap._learning.identification import within_allowed
 from jaxgap._losses.exact_gap import chance_saving
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import divide
@@ -112,6 +113,7 @@ def build_frame(
     """The frame, a start within it, and what rules a fit out. The batch has one leading axis."""
     values, spectral = parameters_of(cost), isinstance(cost, MahalanobisCost)
     seen = survey(cost, observed, shares, boxed=bounds is not None)
+    seen = within_allowed(seen, cost, observed, shares)
     floor = 0 if isinstance(cost, Metric) else -jnp.inf
     lower, upper = as_bounds(bounds, values[0, 0] if spectral else values, floor)
     at_zero, slope = _pooled_saving(cost, observed, shares)
