@@ -96,10 +96,14 @@ def time_optora(optora, name, arrays, radius, loss, value):
         return None, None
     import torch
 
-    ball = getattr(optora, name)(*map(torch.tensor, arrays), radius)
-    loss = torch.tensor(loss, requires_grad=True)
+    # Its smooth sets need a solver. These settings are much quicker than the solver's defaults.
+    smooth = name.startswith(("KL", "Chi"))
+    options = {"dual_solver": optora.GradientDescent(step_size=1.0, tol=1e-3)} if smooth else {}
+    arrays, loss = [*map(torch.tensor, arrays)], torch.tensor(loss, requires_grad=True)
 
     def run():
+        # A new set each time, since an old one would start from its last answer.
+        ball = getattr(optora, name)(*arrays, radius, **options)
         found = ball.worst_case_expectation(loss)
         return found.item(), torch.autograd.grad(found, loss)
 
