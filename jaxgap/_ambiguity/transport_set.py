@@ -16,7 +16,7 @@ from jaxgap._transport.entropic import as_epsilon
 from jaxgap._transport.scaling import finite
 from jaxgap._transport.transport import solve_transport
 
-_INVALID = "`cost` holds NaN or -inf. Use +inf to forbid a move."
+BAD_COST = "`cost` holds NaN or -inf. Use +inf to forbid a move."
 _STRANDED = "The set is empty: a point with nominal mass has every move forbidden."
 _EMPTY = (
     "The set is empty: `radius` is {radius:g}, but even the cheapest moves cost {least:g}, which "
@@ -118,7 +118,7 @@ def _checks(bought: Purchase, p: Array, radius: Array) -> tuple[Check, ...]:
     paid = jnp.where(p > 0, p * bought.least_cost, 0)
     least, rounding = paid.sum(), 4 * jnp.finfo(p.dtype).eps * jnp.abs(paid).sum()
     return (
-        Check(jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, _INVALID),
+        Check(jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, BAD_COST),
         Check(least == jnp.inf, Status.INFEASIBLE, _STRANDED),
         Check(
             radius < least - rounding, Status.INFEASIBLE, _EMPTY, {"radius": radius, "least": least}

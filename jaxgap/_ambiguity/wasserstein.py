@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
-from jaxgap._ambiguity.transport_set import TransportSet
+from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
+from jaxgap._status import Check, Status
 from jaxgap._inputs import as_floats
 from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._transport.pairs import as_points
@@ -208,4 +209,5 @@ class CandidateSet(TransportSet):
         kept = jnp.all(jnp.abs(q.sum(axis=1) - p) <= rounding * p)
         paid = q * jnp.where((q == 0) & (cost == jnp.inf), 0, cost)
         limit = self.radius + rounding * jnp.sum(jnp.abs(paid), where=jnp.isfinite(paid))
-        return Distance(jnp.where(kept, paid.sum(), jnp.inf), limit)
+        check = Check(~jnp.all(paid > -jnp.inf), Status.INVALID_INPUT, BAD_COST)
+        return Distance(jnp.where(kept, paid.sum(), jnp.inf), limit, (check,))
