@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._status import Check, Status
 from jaxgap._inputs import as_floats
+from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import paired_costs
