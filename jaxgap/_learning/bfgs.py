@@ -112,10 +112,12 @@ class BFGS(Solver):
         worthwhile += rounding + self.negligible
         progressed = memory.mark - model.value > worthwhile
         idle = jnp.where(progressed, 0, memory.idle + 1)
-        # While the model promises much, the steps are still too long to judge by.
+        # While the model promises much, the steps are still too long to judge by. Once it promises
+        # next to nothing, there is no need to wait.
         promise = jnp.sum(product(model.slope, model.root) ** 2)
         patience = min(10 + 2 * model.point.size, self.patience)
         stalled = (idle >= patience) & ~(promise > 10 * worthwhile)
+        stalled |= (idle >= 8) & (promise + model.error < worthwhile / 300)
         restarted = memory.restarted & ~progressed
         memory = memory._replace(
             mark=jnp.where(progressed, model.value, memory.mark),

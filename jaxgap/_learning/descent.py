@@ -18,6 +18,8 @@ from jaxgap._loops import while_loop
 from jaxgap._status import Check, Status
 from jaxgap._trees import is_traced, norm, select
 
+_SECONDS_A_STRETCH = 0.3
+
 _BAD_START = (
     "The loss or its gradient is not finite at the starting parameters. Look for NaN in them and "
     "in the data."
@@ -88,19 +90,19 @@ def descend(
     if is_traced(run):
         return advance(run, max_steps)
     # Outside `jit` the loop runs in stretches, so that the bar moves and Ctrl-C is heard.
-    run, checks = advance(run, 1)
+    began, stretch = time.perf_counter(), 1
+    run, checks = advance(run, stretch)
     if is_traced(run):  # The loss closes over a tracer.
         return advance(run, max_steps)
     from tqdm.auto import tqdm
 
-    stretch = 8
     with tqdm(unit=" steps", delay=2, mininterval=1, leave=False, disable=not progress) as bar:
         while (done := int(run.steps)) < max_steps and not (run.converged or run.broken):
-            began = time.perf_counter()
+            now = time.perf_counter()
+            began, stretch = now, max(2, int(stretch * _SECONDS_A_STRETCH / (now - began + 1e-6)))
             run, checks = advance(run, done + stretch)
             bar.set_postfix(loss=f"{float(run.value):.4g}", refresh=False)
             bar.update(int(run.steps) - done)
-            stretch *= 4 if time.perf_counter() - began < 0.1 else 1
     return run, checks
 
 
