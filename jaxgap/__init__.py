@@ -1,9 +1,77 @@
 """Gap losses, inverse optimal transport and worst-case expectations in JAX."""
 
+from jaxgap import datasets, plot
+from jaxgap._ambiguity.base import AmbiguitySet, WorstCase
+from jaxgap._ambiguity.chi_square import ChiSquareAmbiguitySet
+from jaxgap._ambiguity.cvar import CVaRAmbiguitySet
+from jaxgap._ambiguity.kl import KLAmbiguitySet
+from jaxgap._ambiguity.phi import PhiAmbiguitySet
+from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
+from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
+from jaxgap._analysis.curve import GapCurve, gap_curve
+from jaxgap._analysis.stability import Stability, stability
 from jaxgap._assignment import Assignment, assign, linear_sum_assignment
-from jaxgap._public_flows import *  # noqa: F403
-from jaxgap._public_learn import *  # noqa: F403
-from jaxgap._public_robust import *  # noqa: F403
+from jaxgap._learning.constraints import project_metric, reference_projection
+from jaxgap._learning.fit import fit, fit_path
+from jaxgap._learning.minimize import Minimum, minimize
+from jaxgap._learning.predict import predict
+from jaxgap._learning.result import Fit
+from jaxgap._learning.standard_errors import standard_errors
+from jaxgap._losses.fenchel_young import fenchel_young_loss
+from jaxgap._losses.gap import make_gap_loss, make_optimal_value
+from jaxgap._losses.host import host_solver
+from jaxgap._losses.regularizers import Regularizer
+from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
 from jaxgap._status import SolveError, Status
+from jaxgap._transport.costs import BilinearCost, DiagonalCost, LinearCost, MahalanobisCost
+from jaxgap._transport.pairs import Pairs
+from jaxgap._transport.tables import Coupling, Flows
+from jaxgap._transport.transport import Transport, transport
 
-__all__ = ["Assignment", "SolveError", "Status", "assign", "linear_sum_assignment"]
+__all__ = [
+    "AmbiguitySet",
+    "Assignment",
+    "BilinearCost",
+    "CVaRAmbiguitySet",
+    "ChiSquareAmbiguitySet",
+    "Coupling",
+    "DiagonalCost",
+    "Fit",
+    "Flows",
+    "GapCurve",
+    "GapInfo",
+    "KLAmbiguitySet",
+    "LinearCost",
+    "MahalanobisCost",
+    "Minimum",
+    "Pairs",
+    "PhiAmbiguitySet",
+    "Regularizer",
+    "SolveError",
+    "Stability",
+    "Status",
+    "TotalVariationAmbiguitySet",
+    "Transport",
+    "WassersteinAmbiguitySet",
+    "WorstCase",
+    "assign",
+    "datasets",
+    "fenchel_young_loss",
+    "fit",
+    "fit_path",
+    "gap_curve",
+    "host_solver",
+    "linear_sum_assignment",
+    "make_gap_loss",
+    "make_optimal_value",
+    "minimize",
+    "plot",
+    "predict",
+    "project_metric",
+    "reference_projection",
+    "relative_gap",
+    "stability",
+    "standard_errors",
+    "transport",
+    "transport_gap",
+]
