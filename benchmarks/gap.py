@@ -24,8 +24,8 @@ def peak_megabytes():
     )
 
 
-def large(pairs):
-    x, y = jg.datasets.gaussian_mixtures(jax.random.key(0), pairs)
+def large(name, clouds):
+    x, y = clouds
     cost, observed = jg.DiagonalCost(WEIGHTS), jg.Pairs(x, y)
     seconds, (gap, _) = time_once(partial(gap_and_gradient, cost, observed))
     megabytes = peak_megabytes()
@@ -36,7 +36,7 @@ def large(pairs):
     reduced = (y**2).sum(1) - duals
     least = np.mean([point @ point + (reduced - 2 * y @ point).min() for point in x]) + duals.mean()
     assert abs(((x - y) ** 2).sum(1).mean() - least - gap) < 1e-4 * gap, "the duals disagree"
-    return pairs, seconds, megabytes
+    return name, seconds, megabytes
 
 
 def scipy_gap_and_gradient(x, y):
@@ -104,8 +104,15 @@ def wrapped_problems():
 
 def main():
     print(hardware())
-    print("\nGap and gradient of one large group, with compilation.")
-    print_table(["pairs", "seconds", "the process's peak memory, MB"], [large(20_000)])
+    print("\nGap and gradient of 20,000 pairs in one group. The first row includes compilation.")
+    clouds = {
+        "mixtures": jg.datasets.gaussian_mixtures(jax.random.key(0), 20_000),
+        "one Gaussian": np.random.default_rng(0).normal(size=(2, 20_000, 2)).astype("float32"),
+    }
+    print_table(
+        ["clouds", "seconds", "the process's peak memory, MB"],
+        (large(*case) for case in clouds.items()),
+    )
     print("\nGap and gradient on mixtures, on one device.")
     sizes = [(1024, 16), (64, 64), (4, 400)]
     header = ["groups x pairs", "first call, s", "jaxgap, ms", "SciPy, ms", "speed-up"]

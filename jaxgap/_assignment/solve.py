@@ -46,6 +46,9 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
     rows, columns, is_real = problem.rows, problem.columns, problem.is_real
     zeros, nobody = problem.full(0), problem.full(NONE)
     square, squarish = rows == columns, is_squarish(rows, columns)
+    # Between large, similar clouds even the best duals dwarf the matched costs, and a second solve
+    # from zero would take ten times as long to reach the same ones.
+    dual_limit = max(DUAL_LIMIT, problem.shape[0] // 64)
     auctions = problem.shape[0] >= AUCTION_ROWS
     improvable = squarish if auctions else square
 
@@ -81,7 +84,7 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         search = method.search(problem, duals, count, impatient)
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
         matched = jnp.where(owner >= 0, method.matched_costs(problem, owner), zeros)
-        size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(DUAL_LIMIT)
+        size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(dual_limit)
         oversize = total(size - jnp.abs(matched))
         sound, complete = search.is_sound(), search.placed >= count
         from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))
