@@ -33,6 +33,7 @@ plugins:
       handlers:
         python:
           options:
+            filters: ["!^_", "!^(weigh|factors)$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

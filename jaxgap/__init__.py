@@ -10,7 +10,7 @@ from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
-from jaxgap._assignment import Assignment, assign, linear_sum_assignment
+from jaxgap._assignment.assign import Assignment, assign, linear_sum_assignment
 from jaxgap._learning.constraints import project_metric, reference_projection
 from jaxgap._learning.fit import fit, fit_path
 from jaxgap._learning.minimize import Minimum, minimize

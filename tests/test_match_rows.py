@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from benchmarks.families import sample
-from jaxgap._assignment import match_rows
+from jaxgap._assignment.rows import match_rows
 from jaxgap._batching import map_problems
 from tests.assignment_checks import assert_optimal
 

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._assignment import match, simd
+from jaxgap._assignment import simd
+from jaxgap._assignment.match import match
 from jaxgap._assignment.solve import DUAL_LIMIT
 from jaxgap._batching import map_problems
 from jaxgap._inputs import batch_shape
