@@ -8,6 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+# The share of their range by which rounding may move numbers whose differences decide the answer.
+_MOST_ROUNDING = 1e-3
+# A range under this share of the numbers' size is float64's own rounding: they are constant.
+_CONSTANT = 1e-14
+
 
 def as_numbers(name: str, values: Any) -> Array | np.ndarray:
     """Real numbers or booleans in their own dtype. Host data stays on the host, unrounded."""
@@ -25,8 +30,12 @@ def _stack(name: str, values: Any) -> Array | np.ndarray:
         raise TypeError(f"`{name}` must be an array of numbers, not None.")
     try:
         array = np.asarray(values)
-        # Tables with columns of several types arrive as objects.
-        return array.astype(float) if array.dtype == object else array
+        if array.dtype != object:
+            return array
+        # Tables with columns of several types arrive as objects, and NumPy cannot read pandas's NA.
+        if hasattr(values, "isna"):
+            array = np.where(values.isna(), np.nan, array)
+        return array.astype(float)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
     except (TypeError, ValueError) as error:
@@ -41,6 +50,66 @@ def as_floats(name: str, values: Any) -> Float[Array, "..."]:
     if isinstance(values, jax.Array) and values.dtype == dtype and not values.weak_type:
         return values
     return jnp.asarray(values, dtype)
+
+
+def as_spread(name: str, values: Any, axes: tuple[int, ...]) -> Float[Array, "..."]:
+    """`as_floats` for numbers that matter by their differences along these (negative) axes.
+
+    Timestamps, say, lie so far from zero that float32 would make them all equal.
+    """
+    values = as_numbers(name, values)
+    floats = as_floats(name, values)
+    narrowed = floats.dtype == np.float32 and values.dtype != np.float32
+    if narrowed and isinstance(values, np.ndarray) and values.size and values.ndim >= -min(axes):
+        with np.errstate(all="ignore"):
+            _check_rounding(name, values.astype(float, copy=False), axes)
+    return floats
+
+
+def _check_rounding(name: str, exact: np.ndarray, axes: tuple[int, ...]) -> None:
+    # One group may be narrow by chance, so the widest speaks for all.
+    groups = tuple(range(exact.ndim + min(axes)))
+    low, high = np.fmin.reduce(exact, axes), np.fmax.reduce(exact, axes)
+    spread, size = np.fmax.reduce(high - low, groups), np.fmax.reduce(np.abs(high), groups)
+    suspect = (spread > _CONSTANT * size) & (_MOST_ROUNDING * spread < size * 2.0**-24)
+    if not suspect.any():
+        return
+    error = np.fmax.reduce(np.abs(exact.astype(np.float32) - exact), groups + axes)
+    if (lost := suspect & (error > _MOST_ROUNDING * spread)).any():
+        raise ValueError(
+            f"`{name}` has numbers near {size[lost][0]:.3g} that differ by only "
+            f"{spread[lost][0]:.3g}, which float32 would blur. Subtract a constant from them, or "
+            'call jax.config.update("jax_enable_x64", True) first.'
+        )
+
+
+def as_points(name: str, values: Any) -> Float[Array, "... n d"]:
+    """One point a row. A plain vector is that many points on a line."""
+    points = as_numbers(name, values)
+    return as_spread(name, points[:, None] if points.ndim == 1 else points, (-2,))
+
+
+def check_label_order(**arguments: tuple[Any, str]) -> None:
+    """Refuse pandas values that hold the same labels in different orders along a named axis.
+
+    They are read by position, where pandas would align them. The axes are named as in
+    `batch_shape`, and a Series lies along the first.
+    """
+    seen: dict[str, list[tuple[str, Any]]] = {}
+    for name, (values, axes) in arguments.items():
+        names = axes.split()
+        for axis, labels in zip(names, getattr(values, "axes", ())[-len(names) :], strict=False):
+            for other, theirs in seen.setdefault(axis, []):
+                if not labels.equals(theirs) and _same_members(labels, theirs):
+                    raise ValueError(
+                        f"`{name}` and `{other}` label the {axis} in different orders, but are "
+                        "read by position. Align them with `.reindex`, or pass `.to_numpy()`."
+                    )
+            seen[axis].append((name, labels))
+
+
+def _same_members(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and set(first) == set(second)
 
 
 def as_mask(name: str, values: Any) -> Bool[Array, "..."]:

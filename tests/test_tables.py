@@ -59,6 +59,41 @@ def test_bad_long_tables(rows, message):
         from_rows(rows)
 
 
+def test_pandas_labels_in_two_orders_are_refused():
+    table = ROWS.pivot(index="origin", columns="destination", values="amount")
+    for call in (
+        lambda: from_rows(ROWS, {"km": ROWS.km.sort_values()}),
+        lambda: jg.Flows({"km": table[["y", "x"]]}, table),
+        lambda: jg.Coupling(table.x[::-1], [0, 1], table),
+        lambda: jg.transport(table, table.x[::-1]),
+        lambda: jg.predict(jg.LinearCost([1]), table, a=table.x[::-1], epsilon=1.0),
+    ):
+        with pytest.raises(ValueError, match="in different orders"):
+            call()
+    assert jg.Flows(table.reset_index(drop=True), table).plan.tolist() == [[5, 1], [0, 2]]
+
+
+def test_differences_that_float32_would_blur_are_refused():
+    times, plan = 1.7e9 + np.array([[0.0, 1], [3, 1]]), np.eye(2)
+    for call in (
+        lambda: jg.Coupling(times[:, 0].astype(int), [0, 1], plan),
+        lambda: jg.Coupling(np.stack([times, times + 1e6]), [0, 1], plan),
+        lambda: jg.Flows({"time": times}, plan),
+        lambda: jg.Flows(np.stack([1e9 * plan, times], axis=-1), plan),
+        lambda: jg.transport(times),
+    ):
+        with pytest.raises(ValueError, match=r"near 1\.7e\+09 that differ by only 3,"):
+            call()
+    # Exact in float32, constant but for rounding, and padded.
+    harmless = np.array([[1e6, 0.3, 0.1], [1e6 + 1, 0.1 + 0.2, np.inf]])
+    np.testing.assert_allclose(jg.Coupling(harmless, [0, 1], plan).x, harmless, rtol=1e-7)
+
+
+def test_a_missing_value_of_pandas_is_nan():
+    points = pd.DataFrame({"age": pd.array([30, None], "Int64"), "height": [1.5, 2.0]})
+    np.testing.assert_array_equal(jg.Coupling(points, [0], [[1], [0]]).x, [[30, 1.5], [np.nan, 2]])
+
+
 def test_bad_shapes_and_models():
     with pytest.raises(ValueError, match=r"`plan` has shape \(3, 2\) and `x` has shape \(2, 1\)"):
         jg.Coupling([0, 1], [0, 1, 2], np.ones((3, 2)))

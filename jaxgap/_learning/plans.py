@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgap._broadcast import broadcast
-from jaxgap._inputs import as_floats, as_mask, batch_shape
+from jaxgap._inputs import as_floats, as_mask, as_points, batch_shape, check_label_order
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel, product
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import cost_matrix, tidy_cloud
 from jaxgap._transport.tables import Flows, as_features, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
@@ -26,6 +25,11 @@ def predict_plan(
     cost: CostModel, x: Any, y: Any, a: Any, b: Any, epsilon: Any, allowed: Any
 ) -> tuple[Array, list[Check]]:
     """`predict` with an `epsilon`. Never raises on values."""
+    sides = {
+        "x": (x, "rows columns" if y is None else "rows coordinates"),
+        "y": (y, "columns coordinates"),
+    }
+    check_label_order(**sides, a=(a, "rows"), b=(b, "columns"), allowed=(allowed, "rows columns"))
     a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
     allowed = None if allowed is None else as_mask("allowed", allowed)
     if isinstance(x, Observation):

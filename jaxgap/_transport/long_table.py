@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgap._inputs import as_mask, as_numbers
+from jaxgap._inputs import as_mask, as_numbers, check_label_order
 
 # Dense tables of this many numbers take 2 GB on the host.
 _MOST_ENTRIES = 2**28
@@ -94,6 +94,10 @@ def pivot(
         raise ValueError(f"`absent` must be 'zero' or 'forbidden', not {absent!r}.")
     if not hasattr(features, "keys") or len(set(features.keys())) != len(features.keys()):
         raise TypeError("`features` must map distinct names to columns, as a dictionary does.")
+    sources = {f"features[{name!r}]": features[name] for name in features}
+    columns = {"origin": origin, "destination": destination, "market": market, "amount": amount}
+    columns |= {"allowed": allowed, "clusters": clusters, **sources}
+    check_label_order(**{name: (column, "rows") for name, column in columns.items()})
     layout = _Layout(origin, destination, market)
     if math.prod(layout.shape) * (2 + len(features.keys())) > _MOST_ENTRIES:
         raise ValueError(
@@ -119,7 +123,6 @@ def pivot(
     plan = numbers("amount", amount, permitted)
     if (bad := permitted & (plan < 0)).any():
         raise ValueError(f"`amount` is negative for {layout.describe(bad)}.")
-    sources = {f"features[{name!r}]": features[name] for name in features}
     for name, source in (sources | {"clusters": clusters}).items():
         if source is not None and not callable(source) and (permitted & ~present).any():
             raise ValueError(

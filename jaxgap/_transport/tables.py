@@ -9,12 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgap._inputs import as_floats, as_mask, batch_shape
+from jaxgap._inputs import (
+    as_floats,
+    as_mask,
+    as_numbers,
+    as_points,
+    as_spread,
+    batch_shape,
+    check_label_order,
+)
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, LinearCost, product
 from jaxgap._transport.long_table import as_codes, pivot
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
 from jaxgap._trees import is_traced
 
@@ -94,6 +101,8 @@ class Coupling(Table):
         kind: Kind | None = None,
         clusters: Any = None,
     ) -> None:
+        points = {"x": (x, "origins coordinates"), "y": (y, "destinations coordinates")}
+        check_label_order(**points, **_by_cell(plan=plan, allowed=allowed, clusters=clusters))
         self.x, self.y, self.plan, self.allowed, self.clusters = _broadcast(
             x=(as_points("x", x), "origins x_coordinates"),
             y=(as_points("y", y), "destinations y_coordinates"),
@@ -153,6 +162,8 @@ class Flows(Table):
         kind: Kind | None = None,
         clusters: Any = None,
     ) -> None:
+        cells = _by_cell(plan=plan, allowed=allowed, clusters=clusters)
+        check_label_order(**cells, **_by_cell(**_named(features)))
         features, self.names = as_features(features)
         self.features, self.plan, self.allowed, self.clusters = _broadcast(
             features=(features, "origins destinations features"), **_cells(plan, allowed, clusters)
@@ -240,23 +251,32 @@ def check_cells(bad: Bool[Array, "n m"], message: str, **named: Any) -> Check:
 def as_features(features: Any) -> tuple[Array, tuple[str, ...]]:
     """One table with the features along its last axis, and their names."""
     if not isinstance(features, Mapping):
-        table = as_floats("features", features)
-        table = table[:, :, None] if table.ndim == 2 else table
+        table = as_numbers("features", features)
+        table = as_spread("features", table[:, :, None] if table.ndim == 2 else table, (-3, -2))
         return table, tuple(f"theta[{k}]" for k in range(table.shape[-1] if table.ndim else 0))
     if not features:
         raise ValueError("`features` is empty: give at least one.")
-    tables = {f"features[{k!r}]": as_floats(f"features[{k!r}]", v) for k, v in features.items()}
-    spread = _broadcast(**{name: (table, "origins destinations") for name, table in tables.items()})
-    return jnp.stack(spread, axis=-1), tuple(map(str, features))
+    check_label_order(**_by_cell(**_named(features)))
+    tables = {name: as_spread(name, table, (-2, -1)) for name, table in _named(features).items()}
+    return jnp.stack(_broadcast(**_by_cell(**tables)), axis=-1), tuple(map(str, features))
+
+
+def _named(features: Any) -> dict[str, Any]:
+    if not isinstance(features, Mapping):
+        return {"features": features}
+    return {f"features[{name!r}]": table for name, table in features.items()}
+
+
+def _by_cell(**tables: Any) -> dict[str, tuple[Any, str]]:
+    return {name: (table, "origins destinations") for name, table in tables.items()}
 
 
 def _cells(plan: Any, allowed: Any, clusters: Any) -> dict[str, tuple[Any, str]]:
-    cells = {
-        "plan": as_floats("plan", plan),
-        "allowed": None if allowed is None else as_mask("allowed", allowed),
-        "clusters": None if clusters is None else _as_clusters(clusters),
-    }
-    return {name: (table, "origins destinations") for name, table in cells.items()}
+    return _by_cell(
+        plan=as_floats("plan", plan),
+        allowed=None if allowed is None else as_mask("allowed", allowed),
+        clusters=None if clusters is None else _as_clusters(clusters),
+    )
 
 
 def _as_clusters(labels: Any) -> Int[Array, "..."]:

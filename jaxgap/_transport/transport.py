@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._broadcast import broadcast
 from jaxgap._envelope import envelope
-from jaxgap._inputs import as_floats, batch_shape
+from jaxgap._inputs import as_floats, as_spread, batch_shape, check_label_order
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._transport.additive import divide
@@ -84,7 +84,8 @@ def transport(
         [[0.37 0.13]
          [0.13 0.37]]
     """
-    cost, epsilon = as_floats("cost", cost), as_epsilon(epsilon)
+    check_label_order(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
+    cost, epsilon = as_spread("cost", cost, (-2, -1)), as_epsilon(epsilon)
     a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
     batch_shape(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"), epsilon=(epsilon, ""))
     if 0 in cost.shape[-2:]:
