@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from equinox.internal import nondifferentiable
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, PyTree
 
@@ -50,6 +51,11 @@ def norm(tree: PyTree) -> Float[Array, ""]:
 
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def refuse_derivatives(tree: PyTree, message: str) -> PyTree:
+    """`tree`, raising if it is differentiated: what came out of a solver's loop would be wrong."""
+    return nondifferentiable(tree, msg=message) if is_traced(tree) else tree
 
 
 def _is_whole(node: Any) -> bool:

@@ -159,3 +159,20 @@ def test_only_a_long_run_shows_a_bar(capsys, monkeypatch):
     monkeypatch.setattr("tqdm.std.time", itertools.count(step=10).__next__)
     jg.minimize(absolute_error, np.zeros(12), regression(0))
     assert "loss=" in capsys.readouterr().err
+
+
+def test_what_a_loop_finds_refuses_derivatives():
+    def least(centre):
+        return jg.minimize(lambda x: (x - centre) ** 2, 0.0).params
+
+    def fitted(weight):
+        return jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, weight], [0, 1])).loss
+
+    def traced(weight):
+        ends = jg.DiagonalCost([weight]), jg.DiagonalCost([1])
+        return jg.gap_curve(*ends, jg.Pairs([0, 1], [0, 1])).error
+
+    for function in (least, fitted, traced):
+        for derivative in (jax.grad, jax.jacfwd):
+            with pytest.raises(RuntimeError, match="no derivative"):
+                jax.eval_shape(derivative(function), 1.0)

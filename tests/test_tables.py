@@ -65,6 +65,8 @@ def test_pandas_labels_in_two_orders_are_refused():
         lambda: from_rows(ROWS, {"km": ROWS.km.sort_values()}),
         lambda: jg.Flows({"km": table[["y", "x"]]}, table),
         lambda: jg.Coupling(table.x[::-1], [0, 1], table),
+        lambda: jg.Pairs(table, table[["y", "x"]]),
+        lambda: jg.predict(jg.DiagonalCost([1, 1]), table, table[["y", "x"]]),
         lambda: jg.transport(table, table.x[::-1]),
         lambda: jg.predict(jg.LinearCost([1]), table, a=table.x[::-1], epsilon=1.0),
     ):
@@ -81,6 +83,8 @@ def test_differences_that_float32_would_blur_are_refused():
         lambda: jg.Flows({"time": times}, plan),
         lambda: jg.Flows(np.stack([1e9 * plan, times], axis=-1), plan),
         lambda: jg.transport(times),
+        lambda: jg.Pairs(times, times),
+        lambda: jg.predict(jg.DiagonalCost([1, 1]), times, times),
     ):
         with pytest.raises(ValueError, match=r"near 1\.7e\+09 that differ by only 3,"):
             call()

@@ -11,10 +11,9 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._inputs import as_floats
+from jaxgap._inputs import as_floats, as_points
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
-from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import paired_costs
 
 # `divergence` between points stores their cost matrix, which `worst_case` never does.

@@ -17,7 +17,7 @@ from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel, LinearCost, Quadratic, as_callable, pair_cost
 from jaxgap._transport.observation import Observation, check_observation
 from jaxgap._transport.scaling import finite
-from jaxgap._trees import is_traced, over_axes
+from jaxgap._trees import is_traced, over_axes, refuse_derivatives
 
 _BAD_TOLERANCE = "`tolerance` is {tolerance:g}, but must be zero or more."
 _TOO_MANY = "The curve needs more than `max_points` points: raise that, or the `tolerance`."
@@ -88,7 +88,9 @@ def gap_curve(
         raise ValueError(f"`tolerance` must be one number, but has shape {tolerance.shape}.")
     if not isinstance(max_points, int | np.integer) or max_points < 2:
         raise ValueError(f"`max_points` must be an integer of 2 or more, not {max_points!r}.")
-    curve, checks = _curve(*ends, observed, tolerance, weights, int(max_points))
+    message = "A gap curve has no derivative. Differentiate `transport_gap` at the cost you need."
+    arguments = refuse_derivatives((*ends, observed, tolerance, weights), message)
+    curve, checks = _curve(*arguments, int(max_points))
     curve = raise_on_failure(curve, checks) if throw else curve
     if is_traced(curve):
         return curve

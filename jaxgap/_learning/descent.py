@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxgap._learning.solver import Solver, Trial
 from jaxgap._loops import while_loop
 from jaxgap._status import Check, Status
-from jaxgap._trees import is_traced, norm, select
+from jaxgap._trees import is_traced, norm, refuse_derivatives, select
 
 _SECONDS_A_STRETCH = 0.3
 
@@ -32,6 +32,10 @@ _DIVERGED = (
 _OUT_OF_STEPS = (
     "The minimiser had not converged after {steps} steps, at a loss of {loss:.6g}. Raise "
     "`max_steps`, or pass `throw=False` to take the best parameters so far."
+)
+_NO_DERIVATIVE = (
+    "What `minimize` and `fit` find has no derivative. For that of the least loss, use them as the "
+    "`argmin` of `make_optimal_value`; for a constant, `stop_gradient` what goes into them."
 )
 
 
@@ -88,12 +92,12 @@ def descend(
         return _advance(problem, solver, params, run, np.array(min(until, max_steps), np.int32))
 
     if is_traced(run):
-        return advance(run, max_steps)
+        return refuse_derivatives(advance(run, max_steps), _NO_DERIVATIVE)
     # Outside `jit` the loop runs in stretches, so that the bar moves and Ctrl-C is heard.
     began, stretch = time.perf_counter(), 1
     run, checks = advance(run, stretch)
     if is_traced(run):  # The loss closes over a tracer.
-        return advance(run, max_steps)
+        return refuse_derivatives(advance(run, max_steps), _NO_DERIVATIVE)
     from tqdm.auto import tqdm
 
     with tqdm(unit=" steps", delay=2, mininterval=1, leave=False, disable=not progress) as bar:

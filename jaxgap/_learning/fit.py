@@ -13,13 +13,13 @@ from jaxgap._learning.gradient_fit import gradient_fit
 from jaxgap._learning.normalization import Normalization
 from jaxgap._learning.result import Fit
 from jaxgap._learning.smooth_fit import smooth_fit, smooth_path
-from jaxgap._learning.task import Loss, as_penalties, as_task
+from jaxgap._learning.task import NO_DERIVATIVE, Loss, as_penalties, as_task
 from jaxgap._losses.transport_gap import as_weights
 from jaxgap._status import raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation, check_observation
-from jaxgap._trees import as_data, as_parameters
+from jaxgap._trees import as_data, as_parameters, refuse_derivatives
 
 
 def fit(
@@ -114,6 +114,7 @@ def fit(
         "progress": progress,
     }
     if epsilon is None:
+        cost, observed, weights = refuse_derivatives((cost, observed, weights), NO_DERIVATIVE)
         found, checks = exact_fit(
             cost, observed, weights, normalization=normalization, bounds=bounds, **options
         )

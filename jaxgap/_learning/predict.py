@@ -9,12 +9,11 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxgap._batching import map_problems
-from jaxgap._inputs import as_mask, batch_shape
+from jaxgap._inputs import as_mask, as_points, batch_shape, check_label_order
 from jaxgap._learning.plans import predict_plan
 from jaxgap._status import Check, Status, raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.matching import match_points
-from jaxgap._transport.pairs import as_points
 from jaxgap._transport.pricing import tidy_cloud
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
@@ -81,6 +80,9 @@ def predict(
         raise ValueError(
             "For a plan, pass the `epsilon` of the fit. For a matching, pass `x`, `y`."
         )
+    check_label_order(
+        x=(x, "rows coordinates"), y=(y, "columns coordinates"), allowed=(allowed, "rows columns")
+    )
     masks = {"x_mask": x_mask, "y_mask": y_mask, "allowed": allowed}
     arrays = {name: as_mask(name, mask) for name, mask in masks.items() if mask is not None}
     arrays |= {"x": as_points("x", x), "y": as_points("y", y)}

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from equinox.internal import nondifferentiable
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
@@ -18,7 +17,9 @@ from jaxgap._status import Check, Status
 from jaxgap._transport.entropic import check_epsilon
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
-from jaxgap._trees import is_traced
+from jaxgap._trees import is_traced, refuse_derivatives
+
+NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
 
 Loss = Literal["entropic", "swap"]
 
@@ -50,7 +51,9 @@ def as_task(
 ) -> Task:
     observed, weights = jax.tree.map(_leave_to_the_compiler, (observed, weights))
     loss = _choose_loss(observed, loss)
-    return _refuse_derivatives(Task(cost, observed, weights, epsilon, loss, normalization, bounds))
+    return refuse_derivatives(
+        Task(cost, observed, weights, epsilon, loss, normalization, bounds), NO_DERIVATIVE
+    )
 
 
 class Penalties(NamedTuple):
@@ -63,7 +66,7 @@ class Penalties(NamedTuple):
 def as_penalties(l1: Any, ridge: Any) -> Penalties:
     strengths = {"l1": l1, "ridge": ridge}
     arrays = (None if s is None else as_floats(name, s) for name, s in strengths.items())
-    return _refuse_derivatives(Penalties(*arrays))
+    return refuse_derivatives(Penalties(*arrays), NO_DERIVATIVE)
 
 
 def check_strengths(strengths: Array) -> Check:
@@ -109,12 +112,6 @@ def _choose_loss(observed: Observation, loss: str | None) -> Loss:
     if loss == "swap" and not isinstance(observed, Pairs):
         raise ValueError(f"The swap loss is for `Pairs`, not `{type(observed).__name__}`.")
     return loss
-
-
-def _refuse_derivatives(arguments: Any) -> Any:
-    """The solvers inside pass on no derivative, so one that came out would be silently wrong."""
-    message = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
-    return nondifferentiable(arguments, msg=message) if is_traced(arguments) else arguments
 
 
 def _leave_to_the_compiler(array: Array) -> Array:

@@ -7,18 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._inputs import as_floats, as_mask, batch_shape
+from jaxgap._inputs import as_mask, as_points, batch_shape, check_label_order
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
 from jaxgap._trees import is_traced
-
-
-def as_points(name: str, values: Any) -> Float[Array, "... n d"]:
-    """One point a row. A plain vector is that many points on a line."""
-    points = as_floats(name, values)
-    return points[:, None] if points.ndim == 1 else points
 
 
 class Pairs(Observation):
@@ -43,6 +37,8 @@ class Pairs(Observation):
     allowed: Bool[Array, "*batch n n"] | None
 
     def __init__(self, x: Any, y: Any, mask: Any = None, allowed: Any = None) -> None:
+        # The rows are free to differ: reordering those of `y` is how a matching is written down.
+        check_label_order(x=(x, "rows coordinates"), y=(y, "columns coordinates"))
         x, y = as_points("x", x), as_points("y", y)
         mask = None if mask is None else as_mask("mask", mask)
         allowed = None if allowed is None else as_mask("allowed", allowed)
