@@ -17,7 +17,7 @@ _CONSTANT = 1e-14
 def as_numbers(name: str, values: Any) -> Array | np.ndarray:
     """Real numbers or booleans in their own dtype. Host data stays on the host, unrounded."""
     if not isinstance(values, jax.Array):
-        if np.ma.is_masked(values):
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
             raise ValueError(f"`{name}` has masked entries: fill them, or pass a mask of its own.")
         values = _stack(name, values)
     if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

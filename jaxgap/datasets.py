@@ -31,7 +31,10 @@ def gaussian_mixtures(
         >>> x.shape, bool(x[..., 0].mean() < y[..., 0].mean())
         ((4, 100, 2), True)
     """
-    return _sample(key, tuple(shape) if isinstance(shape, tuple | list) else (int(shape),))
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (int(shape),)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"`shape` must not be negative, but is {shape}.")
+    return _sample(key, sizes)
 
 
 @jax.jit(static_argnums=1)

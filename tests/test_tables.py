@@ -67,6 +67,8 @@ def test_pandas_labels_in_two_orders_are_refused():
         lambda: jg.Coupling(table.x[::-1], [0, 1], table),
         lambda: jg.Pairs(table, table[["y", "x"]]),
         lambda: jg.predict(jg.DiagonalCost([1, 1]), table, table[["y", "x"]]),
+        lambda: jg.WassersteinAmbiguitySet(table.x[::-1], table, 1),
+        lambda: jg.fenchel_young_loss(table, table.x[::-1], "logistic"),
         lambda: jg.transport(table, table.x[::-1]),
         lambda: jg.predict(jg.LinearCost([1]), table, a=table.x[::-1], epsilon=1.0),
     ):
@@ -101,6 +103,8 @@ def test_a_missing_value_of_pandas_is_nan():
 def test_bad_shapes_and_models():
     with pytest.raises(ValueError, match=r"`plan` has shape \(3, 2\) and `x` has shape \(2, 1\)"):
         jg.Coupling([0, 1], [0, 1, 2], np.ones((3, 2)))
+    with pytest.raises(TypeError, match="`features` must map distinct names"):
+        from_rows(ROWS, ROWS.km)
     with pytest.raises(ValueError, match="`kind` must be"):
         from_rows(ROWS, kind="people")
     with pytest.raises(ValueError, match="plain `LinearCost"):
@@ -125,6 +129,9 @@ def test_gaps_and_predictions_of_flows():
         np.testing.assert_allclose(predicted[k] / seen[k].sum(), plan, atol=1e-6)
     with pytest.raises(ValueError, match="pass the `epsilon` of the fit"):
         jg.predict(cost, flows)
+    counts[(1, *np.argwhere(np.broadcast_to(allowed, counts.shape)[1])[0])] = -1
+    with pytest.raises(jg.SolveError, match=r"`plan\[.*\]` is negative"):
+        jg.predict(cost, jg.Flows(features, counts, allowed, kind="counts"), epsilon=2.0)
 
 
 def test_the_hessian_of_the_entropic_gap(x64):

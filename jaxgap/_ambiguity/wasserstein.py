@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._inputs import as_floats, as_points
+from jaxgap._inputs import as_floats, as_points, check_label_order
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._transport.pricing import paired_costs
@@ -46,6 +46,7 @@ class WassersteinAmbiguitySet(TransportSet):
     def __init__(self, nominal: Any, cost: Any, radius: Any) -> None:
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
+        check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
         self.nominal, self.cost = as_nominal(nominal), as_floats("cost", cost)
         self.radius = as_floats("radius", radius)
 
@@ -70,6 +71,11 @@ class WassersteinAmbiguitySet(TransportSet):
             >>> float(ball.worst_case_expectation([0, 1]))
             0.75
         """
+        check_label_order(
+            nominal=(nominal, "rows"),
+            points=(points, "rows coordinates"),
+            targets=(targets, "columns coordinates"),
+        )
         return PointSet(
             nominal=as_nominal(nominal),
             points=as_points("points", points),
@@ -95,6 +101,7 @@ class WassersteinAmbiguitySet(TransportSet):
             >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
             [[0.5, 0.0], [0.25, 0.25]]
         """
+        check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
         return CandidateSet(
             as_nominal(nominal), as_floats("cost", cost), as_floats("radius", radius)
         )

@@ -89,8 +89,10 @@ def gap_curve(
     if not isinstance(max_points, int | np.integer) or max_points < 2:
         raise ValueError(f"`max_points` must be an integer of 2 or more, not {max_points!r}.")
     message = "A gap curve has no derivative. Differentiate `transport_gap` at the cost you need."
-    arguments = refuse_derivatives((*ends, observed, tolerance, weights), message)
-    curve, checks = _curve(*arguments, int(max_points))
+    ends, observed, tolerance, weights = refuse_derivatives(
+        (ends, observed, tolerance, weights), message
+    )
+    curve, checks = _curve(ends[0], ends[1], observed, tolerance, weights, int(max_points))
     curve = raise_on_failure(curve, checks) if throw else curve
     if is_traced(curve):
         return curve

@@ -14,7 +14,7 @@ from jaxgap._transport.costs import CostModel, product
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, tidy_cloud
-from jaxgap._transport.tables import Flows, as_features, theta_for
+from jaxgap._transport.tables import Flows, Table, as_features, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
 from jaxgap._trees import over_axes
 
@@ -45,6 +45,9 @@ def predict_plan(
 def _plan(
     cost: CostModel, places: Any, a: Any, b: Any, epsilon: Array | None, allowed: Any
 ) -> tuple[Array, list[Check]]:
+    of_table = []
+    if isinstance(places, Table) and (a is None or b is None):
+        of_table = [over_axes(Table.check_plan, len(places.batch_shape))(places)]
     if isinstance(places, Observation):
         seen = over_axes(lambda one: one.margins(), len(places.batch_shape))(places)
         a, b = seen[0] if a is None else a, seen[1] if b is None else b
@@ -62,7 +65,7 @@ def _plan(
         costs, broken = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a, b)
     costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
     found, checks = solve_transport(costs, a, b, epsilon)
-    checks = [Check(broken, Status.INVALID_INPUT, _NOT_FINITE), *checks]
+    checks = [*of_table, Check(broken, Status.INVALID_INPUT, _NOT_FINITE), *checks]
     return nan_unless_ok(found.plan, status_of(checks)), checks
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxgap._broadcast import broadcast
 from jaxgap._envelope import Motion, envelope
-from jaxgap._inputs import as_floats, as_numbers
+from jaxgap._inputs import as_floats, as_numbers, check_label_order
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
@@ -59,6 +59,7 @@ def fenchel_young_loss(
         >>> print(jg.fenchel_young_loss([[2, 0], [0, 0]], [0, 1], "sparsemax"))
         [0.   0.25]
     """
+    check_label_order(scores=(scores, "rows columns"), observed=(observed, "rows columns"))
     if isinstance(regularizer, Regularizer):
         if regularizer.energy is None:
             scores, observed = as_floats("scores", scores), as_floats("observed", observed)

@@ -1,6 +1,7 @@
 """Turn the columns of a long table, one pair a row, into dense tables. This runs on the host."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,8 @@ def pivot(
     """The features, plan, allowed cells and cluster codes for `Flows.from_table`."""
     if absent not in (None, "zero", "forbidden"):
         raise ValueError(f"`absent` must be 'zero' or 'forbidden', not {absent!r}.")
-    if not hasattr(features, "keys") or len(set(features.keys())) != len(features.keys()):
+    named = isinstance(features, Mapping) or hasattr(features, "columns")
+    if not named or len(set(features.keys())) != len(features.keys()):
         raise TypeError("`features` must map distinct names to columns, as a dictionary does.")
     sources = {f"features[{name!r}]": features[name] for name in features}
     columns = {"origin": origin, "destination": destination, "market": market, "amount": amount}

@@ -57,7 +57,7 @@ class Table(Observation):
             raise ValueError(f"`clusters` has shape {codes.shape}, but `plan` {self.plan.shape}.")
         return eqx.tree_at(lambda table: table.clusters, self, codes, is_leaf=lambda x: x is None)
 
-    def _check_plan(self) -> Check:
+    def check_plan(self) -> Check:
         amounts = self.amounts()
         message = "`plan[{row}, {column}]` is negative, NaN or infinite: correct it, or forbid it."
         return check_cells(~((amounts >= 0) & (amounts < jnp.inf)), message)
@@ -120,7 +120,7 @@ class Coupling(Table):
         return guarded_cost_matrix(cost, *self.clouds(cost), self.open_cells())
 
     def checks(self) -> list[Check]:
-        checks = [self._check_plan()]
+        checks = [self.check_plan()]
         for name, points, mass in zip("xy", (self.x, self.y), self.margins(), strict=True):
             bad = (mass > 0) & ~jnp.isfinite(points).all(axis=1)
             message = f"`{name}[{{point}}]` holds NaN or infinity, and `plan` gives it mass."
@@ -221,7 +221,7 @@ class Flows(Table):
         bad = self.open_cells()[:, :, None] & ~jnp.isfinite(self.features)
         message = "Cell [{row}, {column}] has a NaN or infinite feature ({culprits}): forbid it."
         named = {"labels": self.names, "culprits": bad.any(axis=(0, 1))}
-        return [self._check_plan(), check_cells(bad.any(axis=2), message, **named)]
+        return [self.check_plan(), check_cells(bad.any(axis=2), message, **named)]
 
 
 def clusters_of(observed: Observation) -> Int[Array, "*batch n m"] | None:
