@@ -1,5 +1,6 @@
 """Turn what users pass (lists, NumPy, pandas, integers) into arrays, or say why that fails."""
 
+import math
 from typing import Any
 
 import jax
@@ -53,7 +54,7 @@ def as_floats(name: str, values: Any) -> Float[Array, "..."]:
 
 
 def as_spread(name: str, values: Any, axes: tuple[int, ...]) -> Float[Array, "..."]:
-    """`as_floats` for numbers that matter by their differences along these (negative) axes.
+    """`as_floats` for numbers that matter by their differences along these adjacent negative axes.
 
     Timestamps, say, lie so far from zero that float32 would make them all equal.
     """
@@ -67,14 +68,17 @@ def as_spread(name: str, values: Any, axes: tuple[int, ...]) -> Float[Array, "..
 
 
 def _check_rounding(name: str, exact: np.ndarray, axes: tuple[int, ...]) -> None:
+    along, after = exact.shape[min(axes) :][: len(axes)], exact.shape[min(axes) :][len(axes) :]
+    # Reductions are ten times quicker along a contiguous axis.
+    exact = exact.reshape(-1, math.prod(along), math.prod(after)).transpose(2, 0, 1).copy()
+    exact[np.isinf(exact)] = np.nan
+    low, high = np.fmin.reduce(exact, 2), np.fmax.reduce(exact, 2)
     # One group may be narrow by chance, so the widest speaks for all.
-    groups = tuple(range(exact.ndim + min(axes)))
-    low, high = np.fmin.reduce(exact, axes), np.fmax.reduce(exact, axes)
-    spread, size = np.fmax.reduce(high - low, groups), np.fmax.reduce(np.abs(high), groups)
+    spread, size = np.fmax.reduce(high - low, 1), np.fmax.reduce(np.abs(high), 1)
     suspect = (spread > _CONSTANT * size) & (_MOST_ROUNDING * spread < size * 2.0**-24)
     if not suspect.any():
         return
-    error = np.fmax.reduce(np.abs(exact.astype(np.float32) - exact), groups + axes)
+    error = np.fmax.reduce(np.abs(exact.astype(np.float32) - exact), (1, 2))
     if (lost := suspect & (error > _MOST_ROUNDING * spread)).any():
         raise ValueError(
             f"`{name}` has numbers near {size[lost][0]:.3g} that differ by only "

@@ -84,7 +84,7 @@ def test_differences_that_float32_would_blur_are_refused():
         lambda: jg.Coupling(np.stack([times, times + 1e6]), [0, 1], plan),
         lambda: jg.Flows({"time": times}, plan),
         lambda: jg.Flows(np.stack([1e9 * plan, times], axis=-1), plan),
-        lambda: jg.transport(times),
+        lambda: jg.transport(times + np.array([[0, np.inf], [0, 0]])),
         lambda: jg.Pairs(times, times),
         lambda: jg.predict(jg.DiagonalCost([1, 1]), times, times),
     ):

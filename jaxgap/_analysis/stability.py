@@ -197,7 +197,7 @@ def _tangents(site: _Site) -> np.ndarray:
     return vectors[sizes < 1e-3]
 
 
-def _curvature(site: _Site, level: float, slack: float) -> tuple[np.ndarray, ...]:
+def _curvature(site: _Site, level: float, slack: float) -> tuple[np.ndarray, np.ndarray, Any]:
     """The principal directions of a secant Hessian, their curvatures, and which are flat."""
     tangents, point = _tangents(site), np.ravel(site.centre)
     if len(tangents) == 0:
