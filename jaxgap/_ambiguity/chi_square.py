@@ -52,7 +52,9 @@ class ChiSquareAmbiguitySet(SmoothSet):
             offset = 2 * (kept.dropped - slope * kept.remainder) / kept.mass
             guess = kept.mean + (kept.remainder - 1 / slope)
             trial = Tilt(2 * slope / kept.mass, kept.mean, offset), guess, guess < kept.lowest
-            return End(threshold, trial), (guess >= threshold) & (slope < jnp.inf)
+            # At the answer the guess repeats the threshold, and may round to either side of it.
+            rounding = 16 * jnp.finfo(p.dtype).eps / slope
+            return End(threshold, trial), (guess >= threshold - rounding) & (slope < jnp.inf)
 
         def probe(threshold: Array, _: Bracket) -> tuple[End, Array]:
             return solve(threshold, summarise(p, loss, threshold))

@@ -52,6 +52,8 @@ def run_kernel(problems: Problems) -> tuple[Solutions, Bool[Array, " batch"]]:
     """The kernel's answers, and which of them are certified. A reported failure never is."""
     from jaxgap._assignment.mosaic import solve_in_kernel
 
+    # The check compares entries exactly, so it must see the very costs that the kernel saw.
+    problems = lax.optimization_barrier(problems)
     found = solve_in_kernel(problems)
     return found, is_certified(problems, found)
 
