@@ -12,8 +12,8 @@ from jaxgap._loops import fold_range, while_loop
 
 Duals = Float[Array, " columns"]
 
-SHRINK = 4  # of epsilon, from one phase of the auction to the next
-MAX_PHASES = 12
+SHRINK = 3  # of epsilon, from one phase of the auction to the next
+MAX_PHASES = 15
 MAX_BIDS_PER_ROW = 150
 
 
@@ -85,7 +85,7 @@ def auction(problem: Problem, duals: Duals) -> Duals:
     count, real = problem.columns, problem.real
     floors, scale = _survey(problem, duals)
     # The last few rows of a phase make most of its bids, and move the duals least.
-    enough = count - jnp.minimum(count >> 7, INT(12)) - INT(1)
+    enough = count - jnp.minimum(count >> 6, INT(16)) - INT(1)
 
     def phase(state: tuple) -> tuple:
         duals, floors, epsilon, bids_left, _ = state
@@ -109,7 +109,7 @@ def auction(problem: Problem, duals: Duals) -> Duals:
         start = _Bidding(duals, floors, problem.full(NONE), INT(0), INT(1), bids_left, INT(0))
         end = while_loop(lambda now: (now.waiting <= enough) & (now.bids_left > 0), bid, start)
         # Once leads often exceed epsilon, the search finishes sooner than another phase would.
-        sharp = end.clear_wins > count >> (3 if problem.shape[1] < 1024 else 2)
+        sharp = end.clear_wins > count >> 2
         return end.duals, end.floors, epsilon / real(SHRINK), end.bids_left, sharp
 
     def coarse(state: tuple) -> Array:
