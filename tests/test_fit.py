@@ -60,6 +60,7 @@ def test_the_three_ways_that_normalising_fails_are_named(start):
             jg.fit(start, jg.Pairs(x, y))
     failed = jg.fit(start, jg.Pairs(x, y), throw=False)
     assert failed.status == jg.Status.DEGENERATE and np.isnan(failed.loss)
+    assert failed.steps < 1000
     loose = jg.fit(start, jg.Pairs(X, 0.4 * X + rng.normal(size=X.shape)))
     assert "epsilon > 0" in str(loose) and "epsilon" not in str(jg.fit(start, jg.Pairs(X, NOISY)))
 

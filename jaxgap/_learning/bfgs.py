@@ -116,7 +116,9 @@ class BFGS(Solver):
         # next to nothing, there is no need to wait.
         promise = jnp.sum(product(model.slope, model.root) ** 2)
         patience = min(10 + 2 * model.point.size, self.patience)
-        stalled = (idle >= patience) & ~(promise > 10 * worthwhile)
+        # A loss that has all but reached its floor of zero has nothing left to promise.
+        at_floor = self.non_negative & (model.value <= 100 * eps * memory.first_value)
+        stalled = (idle >= patience) & (at_floor | ~(promise > 10 * worthwhile))
         stalled |= (idle >= 8) & (promise + model.error < worthwhile / 300)
         restarted = memory.restarted & ~progressed
         memory = memory._replace(
