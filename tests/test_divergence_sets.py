@@ -291,3 +291,8 @@ def test_failure_raises_under_grad_or_spares_its_neighbours():
     assert np.isfinite(slope).all() and worst.value[0] == pytest.approx(2.591608)
     with pytest.raises(Exception, match="`radius` is -1"):
         gradient(nominal, True)[0].block_until_ready()
+
+
+def test_losses_that_float32_would_blur_are_refused():
+    with pytest.raises(ValueError, match="`loss` has numbers near 1e"):
+        jg.KLAmbiguitySet(None, 0.1).worst_case(1e8 + np.array([0.0, 1, 2, 5]))

@@ -8,6 +8,7 @@ import pytest
 from scipy.special import rel_entr
 
 import jaxgap as jg
+from jaxgap._transport.tables import named_after
 from tests.tables import THETA, counted_moves
 from tests.test_transport import least_cost, sinkhorn
 
@@ -181,3 +182,17 @@ def test_the_exact_fit_gives_no_weight_to_a_coordinate_that_allowed_fixes():
     found = jg.fit(jg.BilinearCost(np.eye(2)), jg.Pairs(x, x, allowed=sex == sex.mT))
     assert found.unidentified.tolist() == [[True, True], [True, False]]
     assert (found.cost.matrix == 0).tolist() == found.unidentified.tolist()
+
+
+def test_a_fitted_cost_refuses_its_features_in_another_order():
+    km, border = np.random.default_rng(0).random((2, 3, 3))
+    counts = np.arange(1, 10).reshape(3, 3)
+    cost = named_after(jg.LinearCost([1, 2]), jg.Flows({"km": km, "border": border}, counts))
+    swapped = {"border": border, "km": km}
+    for call in (
+        lambda: jg.predict(cost, swapped, epsilon=1.0),
+        lambda: jg.transport_gap(cost, jg.Flows(swapped, counts)),
+        lambda: jg.fit(cost, jg.Flows(swapped, counts), epsilon=1.0),
+    ):
+        with pytest.raises(ValueError, match=r"in the order \('km', 'border'\)"):
+            call()

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
 from jaxgap._broadcast import broadcast
-from jaxgap._inputs import as_floats, batch_shape
+from jaxgap._inputs import as_floats, as_spread, batch_shape
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import stored, sweep
@@ -107,6 +107,7 @@ class AmbiguitySet(eqx.Module):
             loss: A finite loss for each point, of shape `(..., n)`.
             throw: If False, a failed problem gets NaN and its own `status` instead of raising.
         """
+        loss = as_spread("loss", loss, tuple(range(-len(self._loss_axes.split()), 0)))
         worst, checks = worst_cases(self, self._as_argument("loss", loss))
         return raise_on_failure(worst, checks) if throw else worst
 

@@ -23,6 +23,7 @@ class Assignment(eqx.Module):
 
     The duals prove the answer: `row_duals[i] + column_duals[j]` is at most `cost[i, j]` (at least,
     when maximising), and all the duals sum to `value`. Whatever is unmatched has dual zero.
+    Duals are not unique, so like `columns` they are constants to JAX's derivatives.
 
     Attributes:
         columns: Each row's column, or -1 for a row left unmatched.

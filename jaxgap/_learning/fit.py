@@ -19,6 +19,7 @@ from jaxgap._status import raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation, check_observation
+from jaxgap._transport.tables import named_after
 from jaxgap._trees import as_data, as_parameters, refuse_derivatives
 
 
@@ -89,7 +90,8 @@ def fit(
         [2. 1.]
     """
     check_observation(observed)
-    cost, weights = as_parameters(as_callable("cost", cost)), as_weights(weights, observed)
+    cost = named_after(as_parameters(as_callable("cost", cost)), observed)
+    weights = as_weights(weights, observed)
     epsilon, penalties = as_one_epsilon(epsilon), as_penalties(l1, ridge)
     if epsilon is None and any(option is not None for option in (loss, l1, ridge)):
         raise ValueError("`loss`, `l1` and `ridge` need `epsilon > 0`.")
@@ -173,7 +175,7 @@ def fit_path(
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError("Give `l1`, `ridge` or both as lists of strengths, of one length.")
     penalties = jax.tree.map(lambda s: s if s.ndim else s.repeat(*lengths), penalties)
-    weights = as_weights(weights, observed)
+    cost, weights = named_after(cost, observed), as_weights(weights, observed)
     task = as_task(cost, observed, weights, epsilon, loss, bounds=_as_bounds(bounds))
     found, checks = smooth_path(task, penalties)
     return raise_on_failure(found, checks) if throw else found

@@ -14,7 +14,7 @@ from jaxgap._transport.costs import CostModel, product
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, tidy_cloud
-from jaxgap._transport.tables import Flows, Table, as_features, theta_for
+from jaxgap._transport.tables import Flows, Table, as_features, check_feature_order, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
 from jaxgap._trees import over_axes
 
@@ -35,9 +35,13 @@ def predict_plan(
     if isinstance(x, Observation):
         if y is not None:
             raise ValueError("An observation holds both sides: leave out `y`.")
-        places = x
+        places, names = x, x.names if isinstance(x, Flows) else ()
+    elif y is None:
+        features, names = as_features(x)
+        places = (features,)
     else:
-        places = (as_features(x)[0],) if y is None else (as_points("x", x), as_points("y", y))
+        places, names = (as_points("x", x), as_points("y", y)), ()
+    check_feature_order(cost, names)
     return _plan(cost, places, a, b, as_one_epsilon(epsilon), allowed)
 
 

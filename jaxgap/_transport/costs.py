@@ -1,7 +1,7 @@
 """Cost models: pytrees that are called as `cost(x, y)` on one pair of points."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -104,6 +104,8 @@ class LinearCost(eqx.Module):
         features: $\psi$, a function from one pair of points to a vector like `theta`. Leave it out
             for `Flows`, which carry their features as a table.
         base: $c_0$, a fixed cost model or function. It sets the unit of `theta`.
+        names: The features' names, which `fit` takes from `Flows`. A table that has them in
+            another order is then refused.
 
     Examples:
         >>> cost = jg.LinearCost([1, 10], features=lambda x, y: jnp.abs(x - y))
@@ -114,14 +116,17 @@ class LinearCost(eqx.Module):
     theta: Float[Array, " p"]
     features: Callable[[Array, Array], Any] | None
     base: CostModel | None
+    names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(
         self,
         theta: Any,
         features: Callable[[Array, Array], Any] | None = None,
         base: CostModel | None = None,
+        *,
+        names: Sequence[str] = (),
     ) -> None:
-        self.theta = as_floats("theta", theta)
+        self.theta, self.names = as_floats("theta", theta), tuple(names)
         self.features = None if features is None else as_callable("features", features)
         self.base = None if base is None else as_callable("base", base)
 

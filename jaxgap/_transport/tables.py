@@ -1,5 +1,6 @@
 """Observed tables of mass: between two clouds of points, or with features given cell by cell."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -215,6 +216,7 @@ class Flows(Table):
 
     def costs(self, cost: CostModel) -> Float[Array, "n m"]:
         usable = self.open_cells()[:, :, None] & jnp.isfinite(self.features)
+        check_feature_order(cost, self.names)
         return product(jnp.where(usable, self.features, 0), theta_for(cost, self.features))
 
     def checks(self) -> list[Check]:
@@ -242,6 +244,26 @@ def theta_for(cost: CostModel, features: Float[Array, "... p"]) -> Float[Array, 
     return cost.theta
 
 
+def check_feature_order(cost: CostModel, names: tuple[str, ...]) -> None:
+    """Features meet `theta` by position, so the same names in another order would be misread."""
+    fitted = cost.names if isinstance(cost, LinearCost) else ()
+    if fitted != names and set(fitted) == set(names):
+        raise ValueError(f"The cost has its features in the order {fitted}, but got {names}.")
+
+
+def named_after(cost: CostModel, observed: Observation) -> Any:
+    """The cost, knowing the names that the caller gave the features of `observed`."""
+    if not isinstance(observed, Flows) or not isinstance(cost, LinearCost):
+        return cost
+    check_feature_order(cost, observed.names)
+    given = observed.names != _numbered(len(observed.names))
+    return dataclasses.replace(cost, names=observed.names) if given else cost
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(f"theta[{k}]" for k in range(count))
+
+
 def check_cells(bad: Bool[Array, "n m"], message: str, **named: Any) -> Check:
     """Invalid input if any cell is bad. The message may give the first `{row}` and `{column}`."""
     row, column = jnp.divmod(jnp.argmax(bad), bad.shape[1])
@@ -253,7 +275,7 @@ def as_features(features: Any) -> tuple[Array, tuple[str, ...]]:
     if not isinstance(features, Mapping):
         table = as_numbers("features", features)
         table = as_spread("features", table[:, :, None] if table.ndim == 2 else table, (-3, -2))
-        return table, tuple(f"theta[{k}]" for k in range(table.shape[-1] if table.ndim else 0))
+        return table, _numbered(table.shape[-1] if table.ndim else 0)
     if not features:
         raise ValueError("`features` is empty: give at least one.")
     check_label_order(**_by_cell(**_named(features)))
