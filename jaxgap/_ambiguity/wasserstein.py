@@ -158,7 +158,10 @@ class PointSet(TransportSet):
         def load(indices: Any) -> tuple[Array, Array]:
             return self._costs(self.points[indices], self._targets), loss[None]
 
-        return Rows(load, self._targets.size)
+        # Computed costs gain little from a cache, and small blocks are mostly overhead. Only a
+        # model that may have activations is held to a moderate block.
+        discount = 16 if isinstance(self.cost, Quadratic) else 4
+        return Rows(load, max(1, self._targets.size // discount))
 
     def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
         x, y = self.points, self._targets[column]

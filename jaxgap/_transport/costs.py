@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import equinox as eqx
@@ -181,7 +182,9 @@ def _ott_cost(cost: Any, x: Array, y: Array) -> Array:
 def _half_square(metric: Metric, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
     x, y = as_floats("x", x), as_floats("y", y)
     check_same_space(metric, x, y)
-    return jnp.sum(metric.weigh(x - y) * (x - y)) / 2
+    terms = (metric.weigh(x - y) * (x - y)).ravel()
+    # Written out, a short sum fuses with its neighbours. As a reduction it is slow on jax 0.10.
+    return (reduce(jnp.add, terms) if 0 < len(terms) <= 8 else jnp.sum(terms)) / 2
 
 
 def check_same_space(metric: Metric, x: Array, y: Array) -> None:
