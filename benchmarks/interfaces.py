@@ -120,7 +120,7 @@ def worst_cases(n):
         "phi": (partial(jg.PhiAmbiguitySet, phi=lambda t: (t - 1) ** 2), plain.numpy_chi_square),
     }
     for name, (make, solve) in sets.items():
-        value = lambda solve=solve: solve(p, loss, 0.2)[0]  # noqa: E731
+        value = lambda solve=solve: solve(p, loss, 0.2) @ loss  # noqa: E731
         yield f"worst case, {name}", Case(make(p, 0.2).worst_case_expectation, loss, "NumPy", value)
     ball, q = jg.KLAmbiguitySet(p, 0.2), rng.dirichlet(np.ones(n))
     divergence = lambda: special.rel_entr(q, p).sum()  # noqa: E731

@@ -45,8 +45,9 @@ def host_solver(solve: Callable[..., Any], like: PyTree) -> Callable[..., PyTree
             found = whole
         return found.astype(expected.dtype)
 
-    def argmin(*args: Any) -> PyTree:
-        arrays, rest = eqx.partition(as_data("args", args), eqx.is_array)
+    @eqx.filter_jit  # Otherwise each eager call would compile its callback anew.
+    def call_back(args: tuple) -> PyTree:
+        arrays, rest = eqx.partition(args, eqx.is_array)
 
         def call(arrays: tuple) -> PyTree:
             found = solve(*eqx.combine(jax.tree.map(_to_host, arrays), rest))
@@ -54,7 +55,7 @@ def host_solver(solve: Callable[..., Any], like: PyTree) -> Callable[..., PyTree
 
         return jax.pure_callback(call, result, arrays, vmap_method="sequential")
 
-    return argmin
+    return lambda *args: call_back(as_data("args", args))
 
 
 def _to_host(array: Any) -> np.ndarray:
