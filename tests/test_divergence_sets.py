@@ -296,3 +296,9 @@ def test_failure_raises_under_grad_or_spares_its_neighbours():
 def test_losses_that_float32_would_blur_are_refused():
     with pytest.raises(ValueError, match="`loss` has numbers near 1e"):
         jg.KLAmbiguitySet(None, 0.1).worst_case(1e8 + np.array([0.0, 1, 2, 5]))
+
+
+def test_a_method_can_be_jitted_as_it_is():
+    for radius, value in [(0.25, 1.5), (0.5, 2.0)]:
+        ball = jg.TotalVariationAmbiguitySet([1, 1], radius)
+        assert jax.jit(ball.worst_case_expectation)(np.array([0.0, 2.0])) == value

@@ -124,6 +124,10 @@ class AmbiguitySet(eqx.Module):
         distance = self._distance(q, throw)
         return distance.value <= distance.limit
 
+    def __hash__(self) -> int:
+        """By identity, since `jax.jit(ball.worst_case)` hashes the set and arrays have no hash."""
+        return id(self)
+
     def __check_init__(self) -> None:
         self._check_shapes()
 
