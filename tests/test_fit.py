@@ -240,3 +240,11 @@ def test_stability_gives_the_linear_programmes_ranges():
     assert partly.flat.tolist() == [True, False, False] and partly.upper[4] == np.inf
     direction = partly.directions[0] / partly.directions[0, 2]
     np.testing.assert_allclose(direction, [0, 0, 1, -1, 0], atol=0.01)
+
+
+def test_stability_ends_where_rounding_hides_the_last_progress():
+    for seed in (2, 5, 6, 10):
+        pairs = jg.Pairs(*metric_pairs(seed, np.diag(WEIGHTS), groups=8, pairs=12, noise=0.4))
+        cost = jg.fit(DIAGONAL, pairs).cost
+        report = jg.stability(cost, pairs, tolerance=2e-3)
+        assert (report.lower <= cost.weights).all() and (cost.weights < report.upper).all()

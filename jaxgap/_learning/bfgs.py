@@ -16,6 +16,7 @@ MOST_PARAMETERS = 2048
 # An update corrects one direction. These rescale all directions, which in many dimensions cuts the
 # number of evaluations about threefold.
 _GROW, _SHRINK = 1.3, 0.9
+_LONGEST_WAIT = 10  # times the patience
 
 
 class _Model(NamedTuple):
@@ -119,6 +120,8 @@ class BFGS(Solver):
         # A loss that has all but reached its floor of zero has nothing left to promise.
         at_floor = self.non_negative & (model.value <= 100 * eps * memory.first_value)
         stalled = (idle >= patience) & (at_floor | ~(promise > 10 * worthwhile))
+        # Rounding can keep a promise alive that no step will ever keep.
+        stalled |= idle >= _LONGEST_WAIT * patience
         stalled |= (idle >= 8) & (promise + model.error < worthwhile / 300)
         restarted = memory.restarted & ~progressed
         memory = memory._replace(
