@@ -1,4 +1,4 @@
-"""Map a differentiable function of one problem over leading axes that broadcast."""
+"""Map a differentiable function of one problem over leading axes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,3 +37,10 @@ def _map_leading(function: Callable, core_ndims: list[int], *arrays: Array) -> A
     arrays = tuple(a if own in (None, size) else a[0] for a, own in zip(arrays, sizes, strict=True))
     in_axes = tuple(0 if own == size else None for own in sizes)
     return jax.vmap(partial(_map_leading, function, core_ndims), in_axes)(*arrays)
+
+
+def over_axes(function: Callable, batch_ndim: int) -> Callable:
+    """`function` of pytrees whose leaves all have that many leading axes."""
+    for _ in range(batch_ndim):
+        function = jax.vmap(function)
+    return function

@@ -7,12 +7,16 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 # The share of their range by which rounding may move numbers whose differences decide the answer.
 _MOST_ROUNDING = 1e-3
 # A range under this share of the numbers' size is float64's own rounding: they are constant.
 _CONSTANT = 1e-14
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def as_numbers(name: str, values: Any) -> Array | np.ndarray:
@@ -116,10 +120,12 @@ def _same_members(first: Any, second: Any) -> bool:
     return len(first) == len(second) and set(first) == set(second)
 
 
-def as_mask(name: str, values: Any) -> Bool[Array, "..."]:
-    """A boolean array, from booleans or from zeros and ones."""
+def as_mask(name: str, values: Any) -> Any:
+    """A boolean array, from booleans or from zeros and ones. None stays None."""
+    if values is None:
+        return None
     values = as_numbers(name, values)
-    readable = values.dtype != bool and not isinstance(values, jax.core.Tracer)
+    readable = values.dtype != bool and not is_traced(values)
     if readable and not np.isin(values, (0, 1)).all():
         raise ValueError(f"`{name}` must hold booleans (or 0 and 1), not indices or weights.")
     return jnp.asarray(values, bool)
@@ -148,3 +154,14 @@ def batch_shape(**arguments: tuple[Array | np.ndarray | None, str]) -> tuple[int
         return np.broadcast_shapes(*leading.values())
     except ValueError:
         raise ValueError(f"{' and '.join(leading)}: their batch axes do not broadcast.") from None
+
+
+def broadcast_batch(**arguments: tuple[Any, str]) -> list[Any]:
+    """The arrays, checked as in `batch_shape`, each with the leading axes of all."""
+    batch = batch_shape(**arguments)
+
+    def spread(array: Array, axes: str) -> Array:
+        shape = batch + array.shape[-len(axes.split()) :]
+        return array if array.shape == shape else jnp.broadcast_to(array, shape)
+
+    return [None if array is None else spread(array, axes) for array, axes in arguments.values()]

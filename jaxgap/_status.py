@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Int32
 
 from jaxgap._batching import per_device
+from jaxgap._inputs import is_traced
 
 Result = TypeVar("Result")
 
@@ -95,13 +95,19 @@ def nan_unless_ok(value: Array, status: Int32[Array, "*batch"]) -> Array:
     return jnp.where(ok, value, jnp.nan)
 
 
+def list_marked(labels: Sequence[str], marks: Any) -> str:
+    """The marked labels, cut short if they are many."""
+    names = list(itertools.compress(labels, np.ravel(marks)))
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
 def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
     """Raise for the first failed check, or hand `result` back.
 
     Call it outside the jitted core, so that an eager call gets a plain `SolveError` and compiles
     no callback. Use what it returns: a traced check runs only if something depends on it.
     """
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(checks)):
+    if not is_traced(checks):
         if any(_any_on_host(check.failed) for check in checks):
             _raise_first(_first_failures(_spread(checks)))
         return result
@@ -167,9 +173,7 @@ def _raise_first(failures: list[_Failure]) -> NoReturn:
         name: np.asarray(detail)[()] for name, detail in check.details.items()
     }
     if check.culprits is not None:
-        names = list(itertools.compress(check.labels, check.culprits))
-        rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
-        details["culprits"] = ", ".join(names[:8]) + rest
+        details["culprits"] = list_marked(check.labels, check.culprits)
     message = check.message.format(**details) if details else check.message
     if size > 1:
         first = [int(i) for i in np.unravel_index(failure.place, failure.shape)]

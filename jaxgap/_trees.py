@@ -1,6 +1,5 @@
 """Pytrees as users write them: dictionaries, modules, lists of numbers and plain floats."""
 
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -8,10 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from equinox.internal import nondifferentiable
-from jax.core import Tracer
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import PyTree
 
-from jaxgap._inputs import as_floats, as_numbers
+from jaxgap._inputs import as_floats, as_numbers, is_traced
 
 
 def as_parameters(params: Any) -> PyTree:
@@ -32,25 +30,6 @@ def as_data(name: str, data: Any) -> PyTree:
         return jnp.asarray(as_numbers(name, leaf))
 
     return jax.tree.map(convert, data, is_leaf=_is_whole)
-
-
-def over_axes(function: Callable, batch_ndim: int) -> Callable:
-    """`function`, mapped over that many leading axes."""
-    for _ in range(batch_ndim):
-        function = jax.vmap(function)
-    return function
-
-
-def select(condition: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def norm(tree: PyTree) -> Float[Array, ""]:
-    return jnp.sqrt(jnp.asarray(sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree))))
-
-
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def refuse_derivatives(tree: PyTree, message: str) -> PyTree:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._loops import while_loop
+from jaxgap._numerics import finite
 from jaxgap._sweep import fold
-from jaxgap._transport.scaling import finite
-from jaxgap._trees import select
 
 # Numbers held at a time: few enough for a CPU's cache, or enough to fill an accelerator.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
@@ -82,13 +82,15 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
 
     affordable = spent(dear) <= budget
     zero = jnp.zeros_like(budget)
-    ends = Bracket(End(zero, dear), End(zero + jnp.inf, select(affordable, dear, cheap)))
+    ends = Bracket(End(zero, dear), End(zero + jnp.inf, optax.tree.where(affordable, dear, cheap)))
     ends = search(probe, propose, ends)
     price = jnp.where(affordable, 0, jnp.fmax(crossing(ends), ends.low.point))
     dear, cheap = ends.low.found, ends.high.found
     # A row without mass sways nothing, but its gradient needs its best move at the final price.
-    better = select(dear.loss - cheap.loss > price * (dear.extra - cheap.extra), dear, cheap)
-    dear, cheap = select(p > 0, (dear, cheap), (better, better))
+    better = optax.tree.where(
+        dear.loss - cheap.loss > price * (dear.extra - cheap.extra), dear, cheap
+    )
+    dear, cheap = optax.tree.where(p > 0, (dear, cheap), (better, better))
     gap = jnp.sum(p * (dear.extra - cheap.extra))
     share = jnp.where(gap > 0, jnp.clip((budget - spent(cheap)) / gap, 0, 1), 0)
     return Purchase(dear, cheap, share, price, least_cost)

@@ -10,6 +10,7 @@ from jaxgap._ambiguity.base import as_nominal
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
 from jaxgap._inputs import as_floats
+from jaxgap._numerics import log_mass
 from jaxgap._sweep import sweep
 
 
@@ -44,7 +45,7 @@ class KLAmbiguitySet(SmoothSet):
         self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
 
     def _phi(self, ratio: Array) -> Array:
-        return ratio * jnp.log(jnp.where(ratio > 0, ratio, 1)) - (ratio - 1)
+        return ratio * log_mass(ratio) - (ratio - 1)
 
     def _ratio(self, score: Array, p: Array, found: None) -> Array:
         ceiling = math.log(jnp.finfo(p.dtype).max) / 2

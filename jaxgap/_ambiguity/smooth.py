@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -17,7 +18,6 @@ from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, So
 from jaxgap._envelope import envelope
 from jaxgap._slopes import slope_only
 from jaxgap._sweep import sweep
-from jaxgap._trees import select
 
 
 class Tilt(NamedTuple):
@@ -108,13 +108,13 @@ class SmoothSet(AmbiguitySet):
         known = saturated | (self.radius == 0)
 
         tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, whole, known))))
-        tilt = select(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
+        tilt = optax.tree.where(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
         extreme = _Saddle(
             jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1),
             top,
             jnp.where(saturated, 0, top + jnp.inf),
         )
-        return select(known, extreme, self._follow(p, loss, tilt, found, known))
+        return optax.tree.where(known, extreme, self._follow(p, loss, tilt, found, known))
 
     def _follow(self, p: Array, loss: Array, tilt: Tilt, found: Any, known: Array) -> _Saddle:
         """The search's answer, with the derivatives of the root of the two constraints."""
@@ -125,7 +125,7 @@ class SmoothSet(AmbiguitySet):
 
         def excess(change: tuple[Array, Array]) -> tuple[Array, Array]:
             w = ratio(*change)
-            return select(
+            return optax.tree.where(
                 known, change, (jnp.sum(p * self._phi(w)) - self.radius, jnp.sum(p * w) - 1)
             )
 

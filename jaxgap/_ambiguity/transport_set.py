@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Plan, Solution, held
 from jaxgap._ambiguity.budget import Purchase, Rows, spend, take
 from jaxgap._envelope import envelope
+from jaxgap._numerics import finite
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.entropic import as_epsilon
-from jaxgap._transport.scaling import finite
 from jaxgap._transport.transport import solve_transport
 
 BAD_COST = "`cost` holds NaN or -inf. Use +inf to forbid a move."

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._loops import while_loop
-from jaxgap._trees import select
 
 # Splits are at the tangents' crossing in the stack's lower half, and at the midpoint above it.
 _DEPTH = 64
@@ -91,7 +91,7 @@ def trace_convex(
         top = jnp.where(first, 0, state.top + 1)
         stack = jax.tree.map(
             lambda leaf, new, moved: leaf.at[state.top].set(new).at[top].set(moved),
-            *(state.stack, point, select(first, point, left)),
+            *(state.stack, point, optax.tree.where(first, point, left)),
         )
         state = _State(stack, top, state.trace, state.solves + 1, report)
         return while_loop(lambda state: (state.top > 0) & nearest(state).settled, write_out, state)

@@ -8,13 +8,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
 from jaxgap._assignment.dispatch import Backend
 from jaxgap._assignment.match import Matching, match
 from jaxgap._envelope import envelope
-from jaxgap._inputs import as_mask, as_numbers, batch_shape
+from jaxgap._inputs import as_mask, as_numbers, batch_shape, is_traced
+from jaxgap._numerics import bits
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure
 
 
@@ -79,8 +79,8 @@ def assign(
         raise TypeError("`maximize` must be a Python bool: under `jit`, mark it as static.")
     arrays = (
         as_numbers("cost", cost),
-        None if row_mask is None else as_mask("row_mask", row_mask),
-        None if column_mask is None else as_mask("column_mask", column_mask),
+        as_mask("row_mask", row_mask),
+        as_mask("column_mask", column_mask),
         None if init is None else as_numbers("init", init),
     )
     batch_shape(
@@ -93,7 +93,7 @@ def assign(
     narrow = jnp.issubdtype(given, jnp.floating) and given.itemsize < 8
     real = np.dtype("float32") if narrow else jax.dtypes.canonicalize_dtype(float)
     solve = partial(_assign, *arrays, maximize=bool(maximize), real=real, backend=backend)
-    if narrow or given.itemsize < 4 or any(isinstance(x, jax.core.Tracer) for x in arrays):
+    if narrow or given.itemsize < 4 or is_traced(arrays):
         result, checks = solve()
     else:
         # Rounding doubles or large integers to float32 could change the answer.
@@ -164,7 +164,7 @@ def _match_integers(
     # Flipping the bits reverses the order without overflow.
     ordered = jnp.where(real, ~cost if maximize else cost, jnp.iinfo(cost.dtype).max)
     least = ordered.min((-2, -1), keepdims=True)
-    excess = lax.bitcast_convert_type(ordered - least, f"uint{8 * cost.dtype.itemsize}")
+    excess = bits(ordered - least, "uint")
     found = match(excess.astype(work), row_mask, column_mask, init, backend)
     offset = (-(~least).astype(work) if maximize else least.astype(work))[..., 0]
     # The offset returns to the side that is matched in full.

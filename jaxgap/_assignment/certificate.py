@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxgap._assignment.problem import INT, Problems, Solutions
-from jaxgap._assignment.solve import DUAL_LIMIT
+from jaxgap._assignment.solve import dual_limit
 from jaxgap._status import Status
 
 
@@ -36,7 +36,7 @@ def is_certified(problems: Problems, found: Solutions) -> Bool[Array, " batch"]:
     # zero duals keeps to, whatever the costs.
     mean = duals.sum(-1, keepdims=True) / jnp.maximum(real_columns.sum(-1, keepdims=True), 1)
     centre = jnp.where(real_columns & ~square[:, None], mean, 0).astype(cost.dtype)
-    modest = abs(duals - centre).sum(-1) <= 2 * DUAL_LIMIT * size
+    modest = abs(duals - centre).sum(-1) <= 2 * dual_limit(n) * size
     forced = abs(duals).max(-1) <= 2 * (matched.sum(-1) - over_rows(cost.min(-1))) + eps * size
     return (
         (status == Status.OK)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._assignment.dispatch import solve_batch
 from jaxgap._assignment.problem import Problems, Solutions
 from jaxgap._batching import over_batch
-from jaxgap._inputs import batch_shape
+from jaxgap._inputs import broadcast_batch
 from jaxgap._status import Status
 
 
@@ -33,21 +33,16 @@ def match(
     backend: str = "auto",
 ) -> Matching:
     """Solve without gradients or errors. `init` holds column duals; NaN asks for a cold start."""
-    arguments = {
-        "cost": (cost, "rows columns"),
-        "row_mask": (row_mask, "rows"),
-        "column_mask": (column_mask, "columns"),
-        "init": (None if init is None else init.astype(cost.dtype), "columns"),
-    }
-    batch = batch_shape(**arguments)
-    n, m = cost.shape[-2:]
+    arrays = broadcast_batch(
+        cost=(cost, "rows columns"),
+        row_mask=(row_mask, "rows"),
+        column_mask=(column_mask, "columns"),
+        init=(None if init is None else init.astype(cost.dtype), "columns"),
+    )
+    *batch, n, m = arrays[0].shape
     if 0 in (*batch, n, m):
         u, v = (jnp.zeros((*batch, size), cost.dtype) for size in (n, m))
         return Matching(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
-    arrays = tuple(
-        None if x is None else jnp.broadcast_to(x, batch + x.shape[-len(axes.split()) :])
-        for x, axes in arguments.values()
-    )
     return over_batch(lambda _, arrays: _match_batch(backend, *arrays), (), arrays, len(batch))
 
 

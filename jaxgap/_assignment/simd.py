@@ -11,6 +11,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from jaxgap._assignment.problem import INT, Lanes
+from jaxgap._numerics import bits, rank, unrank
 
 # A longer reduction is split into scalar windows, and a shorter loop is unrolled into scalar code.
 LANES = 32
@@ -39,10 +40,6 @@ def put(x: Array, place: Any, value: Any) -> Array:
     return lax.dynamic_update_index_in_dim(x, value, place, 0, allow_negative_indices=False)
 
 
-def _bits(x: Array, kind: str = "int") -> Array:
-    return lax.bitcast_convert_type(x, f"{kind}{8 * x.dtype.itemsize}")
-
-
 def _fold(x: Array) -> Array:
     """The elementwise least of slices of `LANES` entries. The last may overlap the one before."""
     if len(x) > UNROLLED:
@@ -66,15 +63,10 @@ def _least(integers: Array) -> Array:
     return integers.min()
 
 
-def _reorder(bits: Array) -> Array:
-    """Its own inverse, between a float's bits and an integer in the float's order."""
-    return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
-
-
 @_traced_once
 def _ordered(x: Array) -> Array:
     """Integers, since a float reduction runs scalar."""
-    return _reorder(_bits(jnp.where(x == x, x, -jnp.inf)))
+    return rank(jnp.where(x == x, x, -jnp.inf))
 
 
 @_traced_once
@@ -84,7 +76,7 @@ def _min(integers: Array) -> Array:
 
 @_traced_once
 def _min_non_negative(x: Array) -> Array:
-    return _bits(_min(_bits(x, "uint")))
+    return bits(_min(bits(x, "uint")))
 
 
 @_traced_once
@@ -102,17 +94,17 @@ def _folded_with_lanes(keys: Array) -> tuple[Array, Any]:
 
 def most_negative(x: Array) -> Array:
     """The lane of a negative entry that is nearly the least, if there is one."""
-    keys, low = _folded_with_lanes(~_bits(x, "uint"))
+    keys, low = _folded_with_lanes(~bits(x, "uint"))
     return (_least(keys) & low).astype(INT)
 
 
 def _two_least(offers: Array) -> tuple[Array, Array, Array]:
     """A near-least lane, its value, and the runner-up among the other lanes of the fold."""
-    keys, low = _folded_with_lanes(_bits(offers.astype("float32")))
+    keys, low = _folded_with_lanes(bits(offers.astype("float32")))
     best = _least(keys)
     # Subtracting wraps the best key round to the largest unsigned number.
-    second = _bits(_least(_bits(keys - (best + 1), "uint"))) + (best + 1)
-    least, runner_up = (_bits(key & ~low, "float").astype(offers.dtype) for key in (best, second))
+    second = bits(_least(bits(keys - (best + 1), "uint"))) + (best + 1)
+    least, runner_up = (bits(key & ~low, "float").astype(offers.dtype) for key in (best, second))
     return best & low, least, runner_up
 
 
@@ -130,12 +122,12 @@ def lanes(width: int, dtype: Any) -> Lanes:
         publish=lambda **_: None,
         read=lambda _, x, lane: get(x, lane),
         ordered=_ordered,
-        unordered=lambda x: _bits(_reorder(x), "float"),
+        unordered=unrank,
         min_ordered=_min,
         min_non_negative=_min_non_negative,
         two_least=_two_least,
         total=total,
-        key=_bits,
+        key=bits,
         unkey=partial(lax.bitcast_convert_type, new_dtype=dtype),
         relabel=_relabel,
     )

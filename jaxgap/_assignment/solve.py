@@ -22,8 +22,6 @@ from jaxgap._status import Status
 
 QUICK, THOROUGH, SAFE, DONE = (INT(stage) for stage in range(4))
 
-# Duals this many times the matched costs would round away the digits that decide the matching.
-DUAL_LIMIT = 32
 # Below the first size a quick attempt saves nothing; below the second an auction does not pay.
 QUICK_ROWS, AUCTION_ROWS = 32, 100
 
@@ -41,14 +39,21 @@ class Method(NamedTuple):
 ROW_BY_ROW = Method()
 
 
+def dual_limit(rows: int) -> int:
+    """Duals this many times the matched costs would round away the digits that decide a matching.
+
+    Between large, similar clouds even the best duals dwarf the matched costs, and a second solve
+    from zero would take ten times as long to reach the same ones.
+    """
+    return max(32, rows // 64)
+
+
 def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
     total = problem.lanes.total
     rows, columns, is_real = problem.rows, problem.columns, problem.is_real
     zeros, nobody = problem.full(0), problem.full(NONE)
     square, squarish = rows == columns, is_squarish(rows, columns)
-    # Between large, similar clouds even the best duals dwarf the matched costs, and a second solve
-    # from zero would take ten times as long to reach the same ones.
-    dual_limit = max(DUAL_LIMIT, problem.shape[0] // 64)
+    limit = problem.real(dual_limit(problem.shape[0]))
     auctions = problem.shape[0] >= AUCTION_ROWS
     improvable = squarish if auctions else square
 
@@ -84,7 +89,7 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         search = method.search(problem, duals, count, impatient)
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
         matched = jnp.where(owner >= 0, method.matched_costs(problem, owner), zeros)
-        size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / problem.real(dual_limit)
+        size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / limit
         oversize = total(size - jnp.abs(matched))
         sound, complete = search.is_sound(), search.placed >= count
         from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))

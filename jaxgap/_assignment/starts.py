@@ -9,16 +9,13 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment.problem import INT, NONE, Index, Problem
 from jaxgap._loops import fold_range, while_loop
+from jaxgap._numerics import finite
 
 Duals = Float[Array, " columns"]
 
 SHRINK = 3  # of epsilon, from one phase of the auction to the next
 MAX_PHASES = 15
 MAX_BIDS_PER_ROW = 150
-
-
-def finite(duals: Duals) -> Duals:
-    return jnp.where(jnp.abs(duals) < np.inf, duals, duals.dtype.type(0))
 
 
 def column_minima(problem: Problem, rows: Int32[Array, ""], against: Duals | None = None) -> Duals:

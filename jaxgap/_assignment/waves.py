@@ -19,8 +19,9 @@ from jaxgap._assignment import simd
 from jaxgap._assignment.problem import INT, NONE, Problem, Problems, Solutions, describe
 from jaxgap._assignment.search import Search
 from jaxgap._assignment.solve import Method, solve
-from jaxgap._assignment.starts import Duals, finite, log_size
+from jaxgap._assignment.starts import Duals, log_size
 from jaxgap._loops import fold_range, while_loop
+from jaxgap._numerics import finite
 
 # A GPU asks its host after each check of a loop's condition.
 STEPS_PER_CHECK = 2

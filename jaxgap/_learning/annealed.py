@@ -9,7 +9,6 @@ import optax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxgap._learning.solver import Advice, Solver, Trial
-from jaxgap._trees import norm, select
 
 _CUT = 0.3
 _FINAL_SCALE = 1e-3
@@ -54,7 +53,7 @@ class Annealed(Solver):
     grow: bool = False
 
     def init(self, params: PyTree) -> _Memory:
-        zero = jnp.zeros_like(norm(params))
+        zero = jnp.zeros_like(optax.tree.norm(params))
         state, window = self.optimizer.init(params), _Window(params, zero, zero, zero)
         return _Memory(state, window, jnp.int32(0), zero + 1, zero + jnp.inf, zero, zero, zero)
 
@@ -69,12 +68,14 @@ class Annealed(Solver):
         )
         ask = eqx.apply_updates(trial.point, optax.tree.scale(memory.scale, updates))
         ask = jax.tree.map(lambda new, old: new.astype(old.dtype), ask, trial.point)
-        value, steepness = trial.value.astype(memory.scale.dtype), norm(trial.gradient)
+        value, steepness = trial.value.astype(memory.scale.dtype), optax.tree.norm(trial.gradient)
         start, total, path, slopes = memory.window
         first, keep = memory.steps == 0, (trial.loss <= memory.best_value) | self.noisy
         memory = memory._replace(
             optimizer=state,
-            window=_Window(start, total + value, path + norm(updates), slopes + steepness),
+            window=_Window(
+                start, total + value, path + optax.tree.norm(updates), slopes + steepness
+            ),
             steps=memory.steps + 1,
             best_value=jnp.where(keep, trial.loss.astype(value.dtype), memory.best_value),
             best_mean=jnp.where(first, jnp.inf, memory.best_mean),
@@ -84,7 +85,7 @@ class Annealed(Solver):
         reviewed, converged = self._review(memory, trial.point)
         due = memory.steps % self.window == 0
         flat = trial.flat & keep & (not self.noisy)
-        return Advice(select(due, reviewed, memory), ask, keep, (due & converged) | flat)
+        return Advice(optax.tree.where(due, reviewed, memory), ask, keep, (due & converged) | flat)
 
     def _review(self, memory: _Memory, params: PyTree) -> tuple[_Memory, Array]:
         """The memory for the next window, and whether the search has converged."""
@@ -92,9 +93,9 @@ class Annealed(Solver):
         mean, eps = total / self.window, jnp.finfo(total.dtype).eps
         size = jnp.minimum(jnp.abs(mean), jnp.abs(memory.first_value - mean))
         progressed = memory.best_mean - mean > self.tolerance * size + self.negligible
-        straightness = norm(optax.tree.sub(params, start)) / (memory.scale * path)
+        straightness = optax.tree.norm(optax.tree.sub(params, start)) / (memory.scale * path)
         # Steps lost in rounding go nowhere, but are not circling.
-        circling = (straightness < 0.5) & (path > 4 * eps * self.window * norm(params))
+        circling = (straightness < 0.5) & (path > 4 * eps * self.window * optax.tree.norm(params))
         scale = memory.scale * jnp.where(circling & ~progressed, _CUT, 1)
         if self.grow:
             scale /= jnp.where((straightness > 0.9) & progressed, _CUT, 1)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxgap._learning.polyak import OVERSHOOT
 from jaxgap._learning.solver import Advice, Solver, Trial
-from jaxgap._transport.costs import product
+from jaxgap._numerics import product
 
 # The dense inverse Hessian is worth its memory and time up to this many parameters.
 MOST_PARAMETERS = 2048

@@ -14,16 +14,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
-from jaxgap._transport.additive import divide, remove_margins
-from jaxgap._transport.costs import (
-    BilinearCost,
-    DiagonalCost,
-    LinearCost,
-    Quadratic,
-    product,
-)
+from jaxgap._learning.collinearity import Spread, spectrum, unidentified
+from jaxgap._numerics import divide, log_mass, product
+from jaxgap._transport.additive import remove_margins
+from jaxgap._transport.costs import BilinearCost, DiagonalCost, LinearCost, Quadratic
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.scaling import chance_plan, log_mass
+from jaxgap._transport.scaling import chance_plan
 
 Linear = Quadratic | LinearCost
 
@@ -138,7 +134,7 @@ def _survey_diagonal(x: _Moments, y: _Moments) -> tuple[Chart, Array, Array]:
         return Chart(_inverse(spread)), spread, spread == 0
     spread = _sizes(x.covariance) * _sizes(y.covariance)
     gram = _correlation(x.covariance) * _correlation(y.covariance)
-    return Chart(_inverse(spread)), spread, _dependent(gram)
+    return Chart(_inverse(spread)), spread, unidentified(Spread(gram))
 
 
 def _survey_bilinear(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array, Array]:
@@ -149,8 +145,8 @@ def _survey_bilinear(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Arra
         )
         for side in (x, y)
     )
-    unidentified = _dependent(x.covariance)[:, None] | _dependent(y.covariance)[None]
-    return Chart(_inverse(spread), *(() if boxed else sides)), spread, unidentified
+    of_x, of_y = (unidentified(Spread(side.covariance)) for side in (x, y))
+    return Chart(_inverse(spread), *(() if boxed else sides)), spread, of_x[:, None] | of_y[None]
 
 
 def _survey_metric(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array, Array]:
@@ -160,10 +156,10 @@ def _survey_metric(x: _Moments, y: _Moments, boxed: bool) -> tuple[Chart, Array,
     ratios = divide(sizes_x, sizes_y)
     balance = jnp.exp(divide(log_mass(ratios).sum(), (ratios > 0).sum().astype(ratios.dtype)))
     both = (x.covariance + balance**2 * y.covariance) / 2
-    dependent, side = _dependent(both), _whitener(both)
+    dependent, side = unidentified(Spread(both)), _whitener(both)
     whitened = Chart(balance * _inverse(jnp.outer(_sizes(both), _sizes(both))), side, side)
-    unidentified = (spread == 0) | dependent[:, None] | dependent[None]
-    return Chart(_inverse(spread.max())) if boxed else whitened, spread, unidentified
+    left_open = (spread == 0) | dependent[:, None] | dependent[None]
+    return Chart(_inverse(spread.max())) if boxed else whitened, spread, left_open
 
 
 def _feature_moments(cost: LinearCost, observed: Observation) -> tuple[Array, Array]:
@@ -192,7 +188,7 @@ def _survey_features(gram: Array, raw_squares: Array, boxed: bool) -> Survey:
     left = base - jnp.sum(cancelled**2)
     left = jnp.sqrt(jnp.where(left > 256 * eps * base, left, 0))
     chart = Chart(whitened.scale) if boxed else whitened
-    return Survey(chart, spread, _dependent(gram[:-1, :-1]), left, -whitened(cancelled))
+    return Survey(chart, spread, unidentified(Spread(gram[:-1, :-1])), left, -whitened(cancelled))
 
 
 def _sizes(covariance: Array) -> Array:
@@ -204,23 +200,11 @@ def _correlation(covariance: Array) -> Array:
     return covariance * scale[:, None] * scale[None]
 
 
-def _spectrum(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues, with zero for those that are only rounding, and eigenvectors."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return jnp.where(values > 32 * jnp.finfo(values.dtype).eps * values[-1], values, 0), vectors
-
-
 def _whitener(covariance: Array, shrinkage: Array | float = 0.0) -> Array:
     """The inverse square root of the correlation matrix, and zero on its null space."""
     ridge = jnp.diag(jnp.broadcast_to(shrinkage, covariance.shape[:1]))
-    values, vectors = _spectrum(_correlation(covariance) + ridge)
+    values, vectors = spectrum(_correlation(covariance) + ridge)
     return product(vectors * _inverse(jnp.sqrt(values))[None], vectors.T)
-
-
-def _dependent(covariance: Array) -> Bool[Array, " p"]:
-    """The variables that are constant, or that others can stand in for."""
-    values, vectors = _spectrum(_correlation(covariance))
-    return jnp.sum(vectors**2, axis=1, where=(values == 0)[None]) > 1e-4
 
 
 def _inverse(values: Array) -> Array:

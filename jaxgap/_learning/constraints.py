@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._inputs import as_floats
+from jaxgap._numerics import divide, product
 from jaxgap._status import Check, Status, raise_on_failure
-from jaxgap._transport.additive import divide
-from jaxgap._transport.costs import DiagonalCost, MahalanobisCost, product
+from jaxgap._transport.costs import DiagonalCost, MahalanobisCost
 from jaxgap._trees import as_data, as_parameters
 
 AnyMetric = TypeVar("AnyMetric", DiagonalCost, MahalanobisCost)

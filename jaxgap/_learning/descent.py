@@ -13,10 +13,11 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from jaxgap._inputs import is_traced
 from jaxgap._learning.solver import Solver, Trial
 from jaxgap._loops import while_loop
 from jaxgap._status import Check, Status
-from jaxgap._trees import is_traced, norm, refuse_derivatives, select
+from jaxgap._trees import refuse_derivatives
 
 _SECONDS_A_STRETCH = 0.3
 
@@ -110,11 +111,9 @@ def descend(
     return run, checks
 
 
-def recorded(run: Descent) -> Float[Array, " steps"]:
+def recorded(history: Float[Array, " max_steps"], steps: Int[Array, ""]) -> Float[Array, " steps"]:
     """The history, without its NaN padding unless the number of steps is traced."""
-    if is_traced(run.steps):
-        return run.history
-    return jax.device_put(np.asarray(run.history)[: int(run.steps)])
+    return history if is_traced(steps) else jax.device_put(np.asarray(history)[: int(steps)])
 
 
 def count_items(data: PyTree) -> int:
@@ -127,7 +126,7 @@ def count_items(data: PyTree) -> int:
 
 @eqx.filter_jit
 def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_steps: int) -> Descent:
-    history = jnp.full(max_steps, jnp.nan, norm(params).dtype)
+    history = jnp.full(max_steps, jnp.nan, optax.tree.norm(params).dtype)
     order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
     no = jnp.array(False)
     run = Descent(
@@ -152,7 +151,7 @@ def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_ste
 def _advance(
     problem: Problem, solver: Solver, start: PyTree, run: Descent, until: ArrayLike
 ) -> tuple[Descent, list[Check]]:
-    horizon = (1 + norm(start)) * jnp.finfo(run.value.dtype).max ** 0.3
+    horizon = (1 + optax.tree.norm(start)) * jnp.finfo(run.value.dtype).max ** 0.3
 
     def going(run: Descent) -> Array:
         return (run.steps < until) & ~run.converged & ~run.broken
@@ -165,8 +164,8 @@ def _advance(
         bad_start = first & ~(jnp.isfinite(value) & _everywhere(jnp.isfinite, trial.gradient))
         kept = (params, jnp.where(bad_start, jnp.nan, value), trial.state)
         keep = first | (advice.keep & jnp.isfinite(value))
-        params, value, state = select(keep, kept, (run.params, run.value, run.state))
-        runaway = ~first & ((norm(params) > horizon) | (trial.value == -jnp.inf))
+        params, value, state = optax.tree.where(keep, kept, (run.params, run.value, run.state))
+        runaway = ~first & ((optax.tree.norm(params) > horizon) | (trial.value == -jnp.inf))
         converged = advice.converged & ~bad_start & ~runaway
         following = Descent(
             params=params,
@@ -215,13 +214,13 @@ def _evaluate(
             params,
             run.pull,
         )
-    steepness = norm(gradient) / (3 * optax.tree.size(gradient) ** 0.5)
+    steepness = optax.tree.norm(gradient) / (3 * optax.tree.size(gradient) ** 0.5)
     strength = jnp.where(run.pull > 0, run.pull, steepness)
 
     def pull_towards(params: PyTree, point: PyTree) -> tuple[Array, PyTree]:
         """A pull that faded near the boundary would let a solver settle there by mistake."""
         excess = optax.tree.sub(point, params)
-        rounding = 16 * jnp.finfo(strength.dtype).eps * norm(point)
+        rounding = 16 * jnp.finfo(strength.dtype).eps * optax.tree.norm(point)
         pull = jax.tree.map(
             lambda e: (strength * jnp.sign(e) * (jnp.abs(e) > rounding)).astype(e.dtype), excess
         )

@@ -12,10 +12,9 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
 from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored, contract
 from jaxgap._learning.result import parameter_names
-from jaxgap._transport.additive import divide
+from jaxgap._numerics import divide, finite, power_of_two
 from jaxgap._transport.costs import BilinearCost, MahalanobisCost, pair_cost
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.scaling import finite
 from jaxgap._transport.tables import Flows, clusters_of
 
 
@@ -97,11 +96,6 @@ def gaussian_estimate(
     # The ridge keeps the start moderate when the pairs have no noise.
     correlation = divide(covariance, sizes) + jnp.eye(len(sizes), dtype=sizes.dtype) / 200
     return -finite(jnp.linalg.inv(correlation) / sizes)[: len(of_x), len(of_x) :]
-
-
-def power_of_two(sizes: Array) -> Array:
-    """A scale near each size, or 1 for zero, by which multiplying is exact."""
-    return jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1])
 
 
 def _clouds(cost: Linear, observed: Observation, dtype: Any) -> tuple[Array, Array]:

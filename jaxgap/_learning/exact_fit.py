@@ -1,26 +1,25 @@
 """Fit a cost by the exact gap: convex for a linear model, and by the relative gap for any other."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
 from jaxgap._batching import map_problems
 from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
-from jaxgap._learning.descent import Descent, Problem, descend, recorded
-from jaxgap._learning.minimize import choose_solver, minibatches
+from jaxgap._learning.descent import Descent, descend
+from jaxgap._learning.minimize import choose_solver
 from jaxgap._learning.normalization import Frame, Normalization, build_frame, no_better_than_chance
 from jaxgap._learning.polyak import PolyakOpening
+from jaxgap._learning.pooling import Controls, pool_under, pooled_loss, unless_ruled_out
 from jaxgap._learning.result import Fit, parameter_names
 from jaxgap._learning.ties import mostly_tied, tied_features
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
-from jaxgap._losses.transport_gap import as_ratio, pool_along_one_axis, pooled_status, unexplained
+from jaxgap._losses.transport_gap import as_ratio, pooled_status, unexplained
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
@@ -72,10 +71,7 @@ class Objective(eqx.Module):
         cost = self.cost(params)
         gaps = exact_gaps(cost, sample.observed, duals)
         values = nan_unless_ok(gaps.values, status_of(gaps.checks))
-        if self.ambiguity is None:
-            gap = jnp.mean(sample.weights * values)
-        else:
-            gap = self.ambiguity.worst_case(values, throw=False).value
+        gap = pooled_loss(values, sample.weights, self.ambiguity)
         duals = None if duals is None else gaps.duals.astype(duals.dtype)
         if self.frame is not None:
             return gap / self.frame.unit, duals
@@ -83,49 +79,30 @@ class Objective(eqx.Module):
         return unexplained(gap, jnp.mean(sample.weights * savings)), duals
 
 
-def exact_fit(
-    cost: CostModel,
-    observed: Observation,
-    weights: Array | None,
-    *,
-    normalization: Normalization,
-    bounds: Any,
-    ambiguity: Any,
-    optimizer: optax.GradientTransformation | None,
-    batch_size: int | None,
-    key: Any,
-    max_steps: int,
-    progress: bool,
-) -> tuple[Fit, list[Check]]:
-    """`fit` with `epsilon=0`, on arguments that it has converted. Never raises on values."""
-    objective, sample, start, duals, checks = prepare(
-        cost, observed, weights, normalization, bounds, ambiguity
-    )
-    batch_size, key = minibatches(sample, batch_size, key)
-    frame, whole = objective.frame, batch_size is None
-    region = None if frame is None else frame.region
-    problem = Problem(objective, sample, region, batch_size, None if whole else key)
+class Prepared(NamedTuple):
+    """A fit before its first step, and what rules it out."""
+
+    objective: Objective
+    sample: Sample
+    start: PyTree
+    duals: Array
+    checks: list[Check]
+
+
+def exact_fit(prepared: Prepared, controls: Controls) -> tuple[Fit, list[Check]]:
+    """`fit` with `epsilon=0`. Never raises on values."""
+    objective, sample, start, duals, checks = prepared
+    frame, optimizer = objective.frame, controls.optimizer
+    problem = controls.problem(objective, sample, None if frame is None else frame.region)
+    whole = problem.batch_size is None
     stopping: dict[str, Any] = _OTHERWISE if frame is None else _IF_LINEAR
     solver = choose_solver(problem, start, optimizer, non_negative=True, **stopping)
     if frame is not None and whole and optimizer is None and start.size > _FEW_PARAMETERS:
         solver = PolyakOpening(solver)
-    run, stops = descend(problem, solver, start, duals if whole else None, max_steps, progress)
+    duals = duals if whole else None
+    run, stops = descend(problem, solver, start, duals, controls.max_steps, controls.progress)
     # The loop's first check, of its start, gives way to one that speaks of costs.
-    found, checks = _conclude(objective, sample, start, run, checks, stops[1:], whole)
-    history = recorded(run._replace(history=found.history))
-    return eqx.tree_at(lambda fit: fit.history, found, history), checks
-
-
-def over_observations(ball: Any, shares: Float[Array, " g"]) -> tuple[AmbiguitySet, list[Check]]:
-    """The set around the observations' shares, unless it has its own nominal; and its faults."""
-    if not isinstance(ball, AmbiguitySet):
-        raise TypeError(f"`ambiguity` must be an ambiguity set, not {type(ball).__name__}.")
-    if ball.nominal is None:
-        ball = eqx.tree_at(lambda ball: ball.nominal, ball, shares, is_leaf=lambda x: x is None)
-    worst = ball.worst_case(jnp.zeros_like(shares), throw=False)
-    if worst.value.shape != ():
-        raise ValueError(f"`ambiguity` is a batch of shape {worst.value.shape}: `vmap` the fit.")
-    return ball, worst_cases(ball, jnp.zeros_like(shares))[1]
+    return _conclude(objective, sample, start, run, checks, stops[1:], whole)
 
 
 @eqx.filter_jit
@@ -136,12 +113,9 @@ def prepare(
     normalization: Normalization,
     bounds: Any,
     ambiguity: Any,
-) -> tuple[Objective, Sample, PyTree, Array, list[Check]]:
+) -> Prepared:
     """The loss and its data, where to start, cold duals, and what rules a fit out."""
-    observed, shares, checks = pool_along_one_axis(observed, weights)
-    if ambiguity is not None:
-        ambiguity, faults = over_observations(ambiguity, shares)
-        checks += faults
+    ambiguity, observed, shares, checks = pool_under(ambiguity, observed, weights)
     if isinstance(cost, Linear):
         values = parameters_of(cost)
         template = with_parameters(cost, values.astype(jnp.result_type(values, shares)))
@@ -151,11 +125,10 @@ def prepare(
         start, rest = eqx.partition(cost, eqx.is_inexact_array)
         objective = Objective(None, rest, ambiguity)
         chance = None if observed.allowed is None else jax.vmap(chance_plan)(observed)
-    # A start of NaN ends the loop at its first step.
-    start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
     # Made where the observations lie, as the duals that replace them will be.
     duals = map_problems(lambda one: one.margins()[1] * jnp.nan, (observed,), 1)
-    return objective, Sample(observed, shares * len(shares), chance), start, duals, checks
+    sample = Sample(observed, shares * len(shares), chance)
+    return Prepared(objective, sample, unless_ruled_out(start, checks), duals, checks)
 
 
 @eqx.filter_jit
@@ -169,7 +142,7 @@ def _conclude(
     whole: bool,
 ) -> tuple[Fit, list[Check]]:
     frame, observed, shares = objective.frame, sample.observed, sample.weights / len(sample.weights)
-    cost = objective.cost(run.params) if frame is None else frame.final_cost(run.params)
+    cost: Any = objective.cost(run.params) if frame is None else frame.final_cost(run.params)
     checks = [*checks, Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START)]
     if frame is None:
         value, saving = run.value, 1 - run.value
@@ -187,7 +160,7 @@ def _conclude(
     else:
         loss, history = value if whole else gap, run.history * frame.unit
         names = parameter_names(frame.template, observed)
-        tied, heavy = tied_features(cost, frame.spread, observed, shares, gap)  # pyright: ignore[reportArgumentType]
+        tied, heavy = tied_features(cost, frame.spread, observed, shares, gap)
         tied &= (relative <= _NEARLY_ZERO) & ~frame.anchored
         degenerate = Check(tied, Status.DEGENERATE, _RESPECTED, {}, names, heavy.ravel())
         extras = {"unidentified": frame.unidentified, "names": names}

@@ -8,10 +8,11 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from jaxgap._learning.chart import Linear
-from jaxgap._learning.exact_fit import exact_fit
+from jaxgap._learning.exact_fit import exact_fit, prepare
 from jaxgap._learning.gradient_fit import gradient_fit
 from jaxgap._learning.normalization import Normalization
-from jaxgap._learning.result import Fit
+from jaxgap._learning.pooling import Controls
+from jaxgap._learning.result import Fit, without_padding
 from jaxgap._learning.smooth_fit import smooth_fit, smooth_path
 from jaxgap._learning.task import NO_DERIVATIVE, Loss, as_penalties, as_task
 from jaxgap._losses.transport_gap import as_weights
@@ -107,23 +108,15 @@ def fit(
             "`ambiguity` weighs all observations at once: drop `batch_size`/`weights`."
         )
     bounds = _as_bounds(bounds)
-    options = {
-        "ambiguity": ambiguity,
-        "optimizer": optimizer,
-        "batch_size": batch_size,
-        "key": key,
-        "max_steps": max_steps,
-        "progress": progress,
-    }
+    controls = Controls(optimizer, batch_size, key, max_steps, progress)
     if epsilon is None:
         cost, observed, weights = refuse_derivatives((cost, observed, weights), NO_DERIVATIVE)
-        found, checks = exact_fit(
-            cost, observed, weights, normalization=normalization, bounds=bounds, **options
-        )
+        prepared = prepare(cost, observed, weights, normalization, bounds, ambiguity)
+        found, checks = exact_fit(prepared, controls)
     else:
         task = as_task(cost, observed, weights, epsilon, loss, normalization, bounds)
         if not isinstance(cost, Linear) or ambiguity is not None:
-            found, checks = gradient_fit(task, penalties, **options)
+            found, checks = gradient_fit(task, penalties, ambiguity, controls)
         elif optimizer is None and batch_size is None:
             found, checks = smooth_fit(task, penalties, max_steps, progress)
         else:
@@ -131,7 +124,7 @@ def fit(
                 "With `epsilon > 0` a built-in model is fitted by Newton's method: drop "
                 "`optimizer` and `batch_size`."
             )
-    return raise_on_failure(found, checks) if throw else found
+    return without_padding(raise_on_failure(found, checks) if throw else found)
 
 
 def fit_path(

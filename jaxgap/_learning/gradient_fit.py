@@ -5,20 +5,19 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._learning.chart import Chart, Linear, parameters_of, survey, with_parameters
 from jaxgap._learning.constraints import Region
-from jaxgap._learning.descent import Descent, Problem, descend, recorded
-from jaxgap._learning.exact_fit import over_observations
-from jaxgap._learning.minimize import choose_solver, minibatches
+from jaxgap._learning.descent import Descent, descend
+from jaxgap._learning.minimize import choose_solver
+from jaxgap._learning.pooling import Controls, pool_under, pooled_loss, unless_ruled_out
 from jaxgap._learning.result import Fit, parameter_names
 from jaxgap._learning.smooth_fit import smooth_fit
 from jaxgap._learning.task import Loss, Penalties, Task, check_strengths
 from jaxgap._losses.entropic_gap import entropic_gap
 from jaxgap._losses.swap import swap_loss
-from jaxgap._losses.transport_gap import pool_along_one_axis, pooled_status
+from jaxgap._losses.transport_gap import pooled_status
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel, MahalanobisCost, Metric
 from jaxgap._transport.entropic import check_epsilon
@@ -60,11 +59,7 @@ class _Objective(eqx.Module):
                 value, _, checks = entropic_gap(cost, one, self.epsilon)
             return nan_unless_ok(value, status_of(checks))
 
-        values = jax.vmap(loss_of)(observed)
-        if self.ambiguity is None:
-            value = jnp.mean(weights * values)
-        else:
-            value = self.ambiguity.worst_case(values, throw=False).value
+        value = pooled_loss(jax.vmap(loss_of)(observed), weights, self.ambiguity)
         if self.ridge is not None:
             learned = params if self.chart is None else self.chart(params)
             value += sum(jnp.sum(self.ridge * leaf**2) for leaf in jax.tree.leaves(learned)) / 2
@@ -72,15 +67,7 @@ class _Objective(eqx.Module):
 
 
 def gradient_fit(
-    task: Task,
-    penalties: Penalties,
-    *,
-    ambiguity: Any,
-    optimizer: optax.GradientTransformation | None,
-    batch_size: int | None,
-    key: Any,
-    max_steps: int,
-    progress: bool,
+    task: Task, penalties: Penalties, ambiguity: Any, controls: Controls
 ) -> tuple[Fit, list[Check]]:
     """Minimise the smooth loss from its gradients. Never raises on values."""
     linear = isinstance(task.cost, Linear)
@@ -92,28 +79,22 @@ def gradient_fit(
     if not linear and penalties.ridge is not None and penalties.ridge.ndim:
         raise ValueError("For a model of your own, `ridge` is one number.")
     # No reweighting helps where the plain fit has no estimate, and that fit can say why.
-    obstacles = smooth_fit(task, penalties, max_steps, False)[1] if linear else []
+    obstacles = smooth_fit(task, penalties, controls.max_steps, False)[1] if linear else []
     objective, sample, region, start, checks = _prepare(task, penalties.ridge, ambiguity, obstacles)
-    batch_size, key = minibatches(sample, batch_size, key)
-    problem = Problem(objective, sample, region, batch_size, None if batch_size is None else key)
-    solver = choose_solver(problem, start, optimizer, None, 0.0 if linear else _NEGLIGIBLE)
-    run, stops = descend(problem, solver, start, None, max_steps, progress)
-    found, checks = _conclude(objective, sample, run, checks + stops)
-    history = recorded(run._replace(history=found.history))
-    return eqx.tree_at(lambda fit: fit.history, found, history), checks
+    problem = controls.problem(objective, sample, region)
+    solver = choose_solver(problem, start, controls.optimizer, None, 0.0 if linear else _NEGLIGIBLE)
+    run, stops = descend(problem, solver, start, None, controls.max_steps, controls.progress)
+    return _conclude(objective, sample, run, checks + stops)
 
 
 @eqx.filter_jit
 def _prepare(
     task: Task, ridge: Array | None, ambiguity: Any, obstacles: list[Check]
 ) -> tuple[_Objective, tuple, Region | None, PyTree, list[Check]]:
-    observed, shares, checks = pool_along_one_axis(task.observed, task.weights)
+    ambiguity, observed, shares, checks = pool_under(ambiguity, task.observed, task.weights)
     checks = [check_epsilon(task.epsilon), *checks, *obstacles]
     if ridge is not None:
         checks.append(check_strengths(ridge))
-    if ambiguity is not None:
-        ambiguity, faults = over_observations(ambiguity, shares)
-        checks += faults
     cost, chart, region = task.cost, None, None
     if isinstance(cost, Linear):
         start = jnp.zeros_like(parameters_of(cost), jnp.result_type(parameters_of(cost), shares))
@@ -124,8 +105,7 @@ def _prepare(
             region = Region(zero, zero + jnp.inf, start, zero, isinstance(cost, MahalanobisCost))
     else:
         start, rest = eqx.partition(cost, eqx.is_inexact_array)
-    # A start of NaN ends the loop at its first step.
-    start = jax.tree.map(lambda leaf: nan_unless_ok(leaf, pooled_status(checks)), start)
+    start = unless_ruled_out(start, checks)
     objective = _Objective(rest, chart, task.epsilon, ridge, ambiguity, task.loss)
     return objective, (observed, shares * len(shares)), region, start, checks
 

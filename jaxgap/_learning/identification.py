@@ -1,7 +1,5 @@
 """Which parameters the data cannot tell apart."""
 
-from typing import NamedTuple
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,10 +7,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Linear, Survey, parameters_of
-from jaxgap._learning.design import cost_features, from_vector, power_of_two
+from jaxgap._learning.collinearity import Spread, additive, collinear, unidentified
+from jaxgap._learning.design import cost_features, from_vector
 from jaxgap._learning.features import Cells, Features, Products
+from jaxgap._numerics import divide, power_of_two
 from jaxgap._status import Check, Status
-from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import MahalanobisCost, Quadratic
 from jaxgap._transport.observation import Observation
 
@@ -29,13 +28,6 @@ _COLLINEAR = (
     "Not identified: {culprits}. Once terms of the origin alone and of the destination alone are "
     "removed, these features are collinear at this precision. Drop or fix one, or add a `ridge`."
 )
-
-
-class Spread(NamedTuple):
-    """A Gram matrix of features less u_i + v_j, and how much of its diagonal may be rounding."""
-
-    gram: Float[Array, "p p"]
-    noise: Float[Array, " p"]
 
 
 def in_units(features: Features, epsilon: Array) -> tuple[Features, Array]:
@@ -61,30 +53,6 @@ def spread_of(features: Features) -> Spread:
 def _even_weights(features: Features) -> Cells:
     cells = features.cells.astype(jax.eval_shape(features.peaks).dtype)
     return divide(cells, cells.sum())
-
-
-def additive(spread: Spread) -> Bool[Array, " p"]:
-    """The features of which nothing is left once u_i + v_j is removed."""
-    return jnp.diagonal(spread.gram) <= spread.noise
-
-
-def collinear(spread: Spread, among: Bool[Array, " p"]) -> Bool[Array, " p"]:
-    """Those of the chosen features, additive ones apart, that others of them can stand in for."""
-    gram, among = spread.gram, among & ~additive(spread)
-    rounding = max(30, 2 * len(gram)) * jnp.finfo(gram.dtype).eps
-    noise = jnp.sqrt(spread.noise + rounding * jnp.abs(jnp.diagonal(gram)))
-    # In these units a combination whose square is below 1 is nothing but rounding.
-    scaled = gram / noise[:, None] / noise[None]
-    scaled = jnp.where(
-        among[:, None] & among[None], scaled, 2 * jnp.eye(len(gram), dtype=gram.dtype)
-    )
-    values, vectors = jnp.linalg.eigh(scaled)
-    return among & (jnp.sum(vectors**2, axis=1, where=(values <= 1)[None]) > 1e-5)
-
-
-def unidentified(spread: Spread, among: Bool[Array, " p"]) -> Bool[Array, " p"]:
-    """Those of the chosen parameters that the data leave open."""
-    return (among & additive(spread)) | collinear(spread, among)
 
 
 def check_identified(
@@ -113,7 +81,7 @@ def within_allowed(
     spread = spread_of(centred(features))
     hidden, left_open = (
         parameters_of(from_vector(cost, marks))
-        for marks in (additive(spread), unidentified(spread, jnp.ones(len(spread.gram), bool)))
+        for marks in (additive(spread), unidentified(spread))
     )
     if isinstance(cost, MahalanobisCost):
         # Only a whole row and column can go without the matrix ceasing to be a metric.

@@ -13,16 +13,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
+from jaxgap._learning.collinearity import Spread
 from jaxgap._learning.design import cost_features, swap_features
 from jaxgap._learning.features import Cells, Features
-from jaxgap._learning.identification import Spread, centred, in_units, spread_of
+from jaxgap._learning.identification import centred, in_units, spread_of
 from jaxgap._learning.task import Task
 from jaxgap._losses.entropic_gap import check_costs
 from jaxgap._losses.swap import swap_costs, swap_weights
+from jaxgap._numerics import divide, log_mass
 from jaxgap._status import Check
-from jaxgap._transport.additive import divide
 from jaxgap._transport.entropic import check_convergence
-from jaxgap._transport.scaling import anneal, log_mass, rescale
+from jaxgap._transport.scaling import anneal, rescale
 
 # Logits this close count as equal.
 _TIE = 1e-5

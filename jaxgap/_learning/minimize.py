@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxgap._inputs import as_floats
+from jaxgap._inputs import as_floats, is_traced
 from jaxgap._learning.annealed import Annealed
 from jaxgap._learning.bfgs import BFGS, MOST_PARAMETERS
 from jaxgap._learning.descent import Descent, Problem, count_items, descend, recorded
 from jaxgap._learning.solver import Solver
 from jaxgap._losses.gap import GAP_MARK
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._trees import as_data, as_parameters, is_traced, norm
+from jaxgap._trees import as_data, as_parameters
 
 _DEFAULT_ADAM = optax.adam(1e-2)
 
@@ -59,7 +59,7 @@ def minimize(
     key: PRNGKeyArray | None = None,
     state: PyTree = None,
     project: Callable[[PyTree], PyTree] | None = None,
-    optimizer: optax.GradientTransformation | Solver | None = None,
+    optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     tolerance: float | None = None,
     max_steps: int = 10_000,
@@ -114,7 +114,7 @@ def minimize(
     status = status_of(checks)
     params = eqx.combine(run.params, rest)
     value = nan_unless_ok(value, status)
-    found = Minimum(params, value, status, recorded(run), run.steps, run.state)
+    found = Minimum(params, value, status, recorded(run.history, run.steps), run.steps, run.state)
     return raise_on_failure(found, checks) if throw else found
 
 
@@ -132,13 +132,11 @@ def minibatches(data: PyTree, batch_size: int | None, key: Any) -> tuple[int | N
 def choose_solver(
     problem: Problem,
     params: PyTree,
-    optimizer: optax.GradientTransformation | Solver | None,
+    optimizer: optax.GradientTransformation | None,
     tolerance: float | None,
     negligible: float = 0.0,
     **for_bfgs: Any,
 ) -> Solver:
-    if isinstance(optimizer, Solver):
-        return optimizer
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"`optimizer` must be like `optax.adam(0.01)`, not {optimizer!r}.")
     if tolerance is not None and not tolerance >= 0:
@@ -196,7 +194,7 @@ def _conclude(run: Descent, start: PyTree, noisy: bool) -> tuple[Array, Array]:
     """The loss to report, and whether the parameters shrank to next to nothing."""
     age = run.steps - jnp.arange(len(run.history))
     value = jnp.mean(run.history, where=(age > 0) & (age <= 100)) if noisy else run.value
-    return value, norm(run.params) <= 1e-3 * norm(start)
+    return value, optax.tree.norm(run.params) <= 1e-3 * optax.tree.norm(start)
 
 
 def _first_loss(problem: Problem, params: PyTree, state: Any) -> Array:
@@ -216,4 +214,4 @@ def _scales_with_parameters(problem: Problem, params: PyTree, state: Any) -> Arr
     """Whether nothing sets the scale: the loss is zero at zero, and zero is feasible."""
     zero = optax.tree.zeros_like(params)
     nearest = zero if problem.project is None else problem.project(zero)
-    return (norm(nearest) == 0) & (_first_loss(problem, zero, state) == 0)
+    return (optax.tree.norm(nearest) == 0) & (_first_loss(problem, zero, state) == 0)

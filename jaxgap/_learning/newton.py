@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgap._learning.collinearity import Spread
 from jaxgap._learning.features import Cells, Features
-from jaxgap._learning.identification import Spread
 from jaxgap._learning.likelihood import Model
 from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
+from jaxgap._numerics import product
 from jaxgap._slopes import slope_only
-from jaxgap._transport.costs import product
 
 # A step raises no logit further than this above zero: the quadratic model knows nothing of there.
 _CEILING = 100.0

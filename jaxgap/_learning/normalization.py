@@ -13,9 +13,9 @@ from jaxgap._learning.chart import Chart, Linear, parameters_of, pool, survey, w
 from jaxgap._learning.constraints import Region, as_bounds, check_bounds, plane
 from jaxgap._learning.identification import within_allowed
 from jaxgap._losses.exact_gap import chance_saving
+from jaxgap._numerics import divide, product
 from jaxgap._status import Check, Status
-from jaxgap._transport.additive import divide
-from jaxgap._transport.costs import BilinearCost, MahalanobisCost, Metric, product
+from jaxgap._transport.costs import BilinearCost, MahalanobisCost, Metric
 from jaxgap._transport.observation import Observation
 
 Normalization = str | int | tuple[int, ...]

@@ -7,16 +7,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxgap._broadcast import broadcast
+from jaxgap._broadcast import broadcast, over_axes
 from jaxgap._inputs import as_floats, as_mask, as_points, batch_shape, check_label_order
+from jaxgap._numerics import product
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
-from jaxgap._transport.costs import CostModel, product
+from jaxgap._transport.costs import CostModel
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, tidy_cloud
 from jaxgap._transport.tables import Flows, Table, as_features, check_feature_order, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
-from jaxgap._trees import over_axes
 
 _NOT_FINITE = "A point that the margins give mass is NaN or infinite."
 
@@ -31,7 +31,7 @@ def predict_plan(
     }
     check_label_order(**sides, a=(a, "rows"), b=(b, "columns"), allowed=(allowed, "rows columns"))
     a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
-    allowed = None if allowed is None else as_mask("allowed", allowed)
+    allowed = as_mask("allowed", allowed)
     if isinstance(x, Observation):
         if y is not None:
             raise ValueError("An observation holds both sides: leave out `y`.")

@@ -8,7 +8,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxgap._learning.solver import Advice, Solver, Trial
-from jaxgap._trees import norm, select
 
 # Aiming past zero lands inside the set of zeros instead of creeping up to its edge.
 OVERSHOOT = 1.5
@@ -34,18 +33,20 @@ class PolyakOpening(Solver):
     later: Solver
 
     def init(self, params: PyTree) -> _Memory:
-        infinity = jnp.full_like(norm(params), jnp.inf)
+        infinity = jnp.full_like(optax.tree.norm(params), jnp.inf)
         return _Memory(params, infinity, jnp.int32(0), jnp.int32(0), self.later.init(params))
 
     def advise(self, memory: _Memory, trial: Trial) -> Advice:
         def step() -> Advice:
             better = trial.value < memory.value
             now = (trial.point, trial.value.astype(memory.value.dtype), jnp.int32(0))
-            best, value, idle = select(better, now, (memory.best, memory.value, memory.idle + 1))
+            best, value, idle = optax.tree.where(
+                better, now, (memory.best, memory.value, memory.idle + 1)
+            )
             following = _Memory(best, value, idle, memory.steps + 1, memory.later)
-            rate = OVERSHOOT * now[1] / norm(trial.gradient) ** 2
+            rate = OVERSHOOT * now[1] / optax.tree.norm(trial.gradient) ** 2
             ask = optax.tree.add_scale(trial.point, -rate, trial.gradient)
-            ask = select(_opening(following) & jnp.isfinite(rate), ask, best)
+            ask = optax.tree.where(_opening(following) & jnp.isfinite(rate), ask, best)
             return Advice(following, ask, better, trial.flat & better)
 
         def hand_over() -> Advice:

@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxgap._batching import map_problems
-from jaxgap._inputs import as_mask, as_points, batch_shape, check_label_order
+from jaxgap._inputs import as_mask, as_points, broadcast_batch, check_label_order
 from jaxgap._learning.plans import predict_plan
 from jaxgap._status import Check, Status, raise_on_failure
 from jaxgap._transport.costs import CostModel, as_callable
@@ -18,13 +18,6 @@ from jaxgap._transport.pricing import tidy_cloud
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
 _INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
-_AXES = {
-    "x": "rows x_coordinates",
-    "y": "columns y_coordinates",
-    "x_mask": "rows",
-    "y_mask": "columns",
-    "allowed": "rows columns",
-}
 
 
 def predict(
@@ -83,22 +76,29 @@ def predict(
     check_label_order(
         x=(x, "rows coordinates"), y=(y, "columns coordinates"), allowed=(allowed, "rows columns")
     )
-    masks = {"x_mask": x_mask, "y_mask": y_mask, "allowed": allowed}
-    arrays = {name: as_mask(name, mask) for name, mask in masks.items() if mask is not None}
-    arrays |= {"x": as_points("x", x), "y": as_points("y", y)}
-    columns, checks = _predict(as_callable("cost", cost), arrays)
+    columns, checks = _predict(
+        as_callable("cost", cost),
+        as_points("x", x),
+        as_points("y", y),
+        as_mask("x_mask", x_mask),
+        as_mask("y_mask", y_mask),
+        as_mask("allowed", allowed),
+    )
     return raise_on_failure(columns, checks) if throw else columns
 
 
 @eqx.filter_jit
-def _predict(cost: CostModel, arrays: dict[str, Array]) -> tuple[Array, list[Check]]:
-    batch = batch_shape(**{name: (array, _AXES[name]) for name, array in arrays.items()})
-    arrays = {
-        name: jnp.broadcast_to(array, batch + array.shape[-len(_AXES[name].split()) :])
-        for name, array in arrays.items()
-    }
-    solve = Partial(lambda cost, one: _match_one(cost, **one), cost)
-    columns, status = map_problems(solve, (arrays,), len(batch))
+def _predict(
+    cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
+) -> tuple[Array, list[Check]]:
+    arrays = broadcast_batch(
+        x=(x, "rows x_coordinates"),
+        y=(y, "columns y_coordinates"),
+        x_mask=(x_mask, "rows"),
+        y_mask=(y_mask, "columns"),
+        allowed=(allowed, "rows columns"),
+    )
+    columns, status = map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].ndim - 2)
     return columns, [
         Check(status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
         Check(status != Status.OK, Status.INVALID_INPUT, _INVALID),
@@ -106,7 +106,7 @@ def _predict(cost: CostModel, arrays: dict[str, Array]) -> tuple[Array, list[Che
 
 
 def _match_one(
-    cost: CostModel, x: Array, y: Array, x_mask: Any = None, y_mask: Any = None, allowed: Any = None
+    cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
 ) -> tuple[Array, Array]:
     if 0 in (len(x), len(y)):
         return jnp.full(len(x), -1, "int32"), jnp.int32(Status.OK)

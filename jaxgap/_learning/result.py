@@ -1,16 +1,19 @@
 """The result of `fit`, and its summary."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxgap._inputs import is_traced
 from jaxgap._learning.chart import Linear, parameters_of
-from jaxgap._status import Status
+from jaxgap._learning.descent import recorded
+from jaxgap._status import Status, list_marked
 from jaxgap._transport.costs import DiagonalCost, LinearCost, Metric
 from jaxgap._transport.observation import Observation
-from jaxgap._trees import is_traced
+from jaxgap._transport.tables import Flows
 
 # Above this relative gap, no cost of the model's form comes near explaining the observations.
 FAR_FROM_OPTIMAL = 0.25
@@ -20,8 +23,8 @@ _LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "th
 
 def parameter_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
     """A name for each entry of the flattened parameters."""
-    if isinstance(cost, LinearCost) and hasattr(observed, "names"):
-        return observed.names  # pyright: ignore[reportAttributeAccessIssue]
+    if isinstance(cost, LinearCost) and isinstance(observed, Flows):
+        return observed.names
     field = {DiagonalCost: "weights", LinearCost: "theta"}.get(type(cost), "matrix")
     return tuple(f"{field}{list(index)}" for index in np.ndindex(parameters_of(cost).shape))
 
@@ -96,8 +99,7 @@ class Fit(eqx.Module):
     def _notes(self) -> list[str]:
         notes = []
         if self.unidentified is not None and self.unidentified.any():
-            names = [self.names[k] for k in np.flatnonzero(np.asarray(self.unidentified))]
-            listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" * (len(names) > 8))
+            listed = list_marked(self.names, self.unidentified)
             notes.append(f"Not identified by the data: {listed}.")
         if self.status != Status.OK:
             return notes
@@ -111,6 +113,11 @@ class Fit(eqx.Module):
                 * isinstance(self.cost, Metric)
             )
         return notes
+
+
+def without_padding(found: Fit) -> Fit:
+    """The fit, with its history cut to the steps taken unless those are traced."""
+    return dataclasses.replace(found, history=recorded(found.history, found.steps))
 
 
 def _block(values: np.ndarray) -> str:

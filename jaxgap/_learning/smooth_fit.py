@@ -10,10 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxgap._learning.chart import Linear, parameters_of
+from jaxgap._learning.collinearity import unidentified
 from jaxgap._learning.constraints import as_bounds, check_bounds
-from jaxgap._learning.descent import Descent, Problem, descend, recorded
+from jaxgap._learning.descent import Descent, Problem, descend
 from jaxgap._learning.design import from_vector, gaussian_estimate, to_vector, vector_names
-from jaxgap._learning.identification import check_identified, unidentified
+from jaxgap._learning.identification import check_identified
 from jaxgap._learning.likelihood import Model, build_model
 from jaxgap._learning.newton import Newton, NewtonLoss, Search, begin_search
 from jaxgap._learning.normalization import Normalization, fixed_combination
@@ -61,8 +62,7 @@ def smooth_fit(
     setting, objective, search, checks = _prepare(task, penalties)
     steps = min(max_steps, _MOST_STEPS)
     run, _ = descend(Problem(objective), Newton(), search.point, search, steps, progress)
-    found, checks = _conclude(setting, objective, run, checks, not jax.tree.leaves(penalties))
-    return eqx.tree_at(lambda fit: fit.history, found, recorded(run)), checks
+    return _conclude(setting, objective, run, checks, not jax.tree.leaves(penalties))
 
 
 @eqx.filter_jit

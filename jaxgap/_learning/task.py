@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxgap._inputs import as_floats
+from jaxgap._inputs import as_floats, is_traced
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
 from jaxgap._learning.normalization import Normalization
 from jaxgap._losses.transport_gap import pool_along_one_axis
@@ -17,7 +17,7 @@ from jaxgap._status import Check, Status
 from jaxgap._transport.entropic import check_epsilon
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
-from jaxgap._trees import is_traced, refuse_derivatives
+from jaxgap._trees import refuse_derivatives
 
 NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
 

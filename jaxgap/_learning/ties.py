@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Linear, parameters_of, pool, with_parameters
-from jaxgap._transport.additive import divide
+from jaxgap._numerics import divide
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs

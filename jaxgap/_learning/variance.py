@@ -6,9 +6,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.features import Blockwise, contract
 from jaxgap._learning.likelihood import Expansion, Model, Swap
+from jaxgap._numerics import divide, product
 from jaxgap._status import Check, Status
-from jaxgap._transport.additive import divide
-from jaxgap._transport.costs import product
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.tables import Table, clusters_of
 

@@ -7,13 +7,12 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._broadcast import broadcast
 from jaxgap._losses.exact_gap import Gaps
+from jaxgap._numerics import divide, log_mass
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, status_of
-from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.entropic import check_convergence, check_epsilon, entropic_value
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.scaling import log_mass
 from jaxgap._transport.tables import check_cells
 
 

@@ -3,24 +3,25 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._batching import map_problems
+from jaxgap._broadcast import over_axes
 from jaxgap._envelope import envelope
 from jaxgap._losses.gap import win_ties
+from jaxgap._numerics import divide, finite
 from jaxgap._status import Check, Status
-from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.exact import exact_plan
 from jaxgap._transport.matching import match_points
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pairs import Pairs
 from jaxgap._transport.pricing import column_means, mean_costs, paired_costs
-from jaxgap._transport.scaling import chance_plan, finite
-from jaxgap._trees import over_axes
+from jaxgap._transport.scaling import chance_plan
 
 _BAD_COST = (
     "The cost is NaN, -inf, or infinite where mass was observed. Look for NaN or overflow in the "
@@ -113,7 +114,7 @@ def _excess_of_pairs(cost: CostModel, pairs: Pairs, optimum: _Optimum) -> Array:
 def _transport(cost: CostModel, table: Observation, _: Array | None) -> _Optimum:
     a, b = (divide(margin, margin.sum()) for margin in table.margins())
     found = exact_plan(jnp.where(table.open_cells(), table.costs(cost), jnp.inf), a, b)
-    return _Optimum(*map(finite, found[:3]), found.status)  # pyright: ignore[reportCallIssue]
+    return _Optimum(*jax.tree.map(finite, found))
 
 
 def _excess_of_table(cost: CostModel, table: Observation, optimum: _Optimum) -> Array:

@@ -13,9 +13,9 @@ from jaxgap._envelope import Motion, envelope
 from jaxgap._inputs import as_floats, as_numbers, check_label_order
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
+from jaxgap._numerics import finite
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import sweep
-from jaxgap._transport.scaling import finite
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-4

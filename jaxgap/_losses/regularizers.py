@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxgap._assignment.match import match
 from jaxgap._envelope import Motion
+from jaxgap._numerics import log_mass
 from jaxgap._status import Status
 from jaxgap._transport.entropic import entropic_plan
 
@@ -47,7 +48,7 @@ class ReadyMade(NamedTuple):
 
 
 def _negative_entropy(z: Array) -> Array:
-    return z * jnp.log(jnp.where(z > 0, z, 1))
+    return z * log_mass(z)
 
 
 def _best_class(scores: Float[Array, " k"]) -> Float[Array, " k"]:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxgap._losses.entropic_gap import check_costs
+from jaxgap._numerics import divide
 from jaxgap._status import Check, Status, status_of
-from jaxgap._transport.additive import divide
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.entropic import check_epsilon
 from jaxgap._transport.observation import Observation

@@ -10,15 +10,10 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._loops import while_loop
-from jaxgap._transport.costs import product
+from jaxgap._numerics import divide, product
 
 # Up to this many unknowns a factorisation is as quick as a few conjugate-gradient steps.
 _ALWAYS_FACTORISE = 160
-
-
-def divide(top: Array, bottom: Array) -> Array:
-    """`top / bottom`, and zero where `bottom` is, with a finite gradient."""
-    return jnp.where(bottom != 0, top / jnp.where(bottom != 0, bottom, 1), 0)
 
 
 def across(table: Float[Array, "n m"], weights: Float[Array, "m *k"]) -> Float[Array, "n *k"]:

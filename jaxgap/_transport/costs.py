@@ -11,14 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._inputs import as_floats
+from jaxgap._numerics import product
 
 # Any callable pytree: one of the models below, an `eqx.Module`, an ott `CostFn` or a function.
 CostModel = Callable[[Array, Array], Any]
-
-
-def product(left: Array, right: Array) -> Array:
-    """A matrix product at full precision: accelerators would round float32 to ten bits."""
-    return jnp.matmul(left, right, precision="highest")
 
 
 class DiagonalCost(eqx.Module):

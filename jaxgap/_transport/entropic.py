@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._batching import map_problems
 from jaxgap._envelope import envelope
-from jaxgap._inputs import as_floats, as_numbers
+from jaxgap._inputs import as_floats, as_numbers, is_traced
 from jaxgap._loops import while_loop
+from jaxgap._numerics import finite, log_mass
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import additive_part
-from jaxgap._transport.scaling import anneal, finite, log_mass
-from jaxgap._trees import is_traced
+from jaxgap._transport.scaling import anneal
 
 _MAX_SWEEPS = 20
 

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment import simd
 from jaxgap._assignment.match import match
-from jaxgap._assignment.solve import DUAL_LIMIT
+from jaxgap._assignment.solve import dual_limit
 from jaxgap._batching import map_problems
-from jaxgap._inputs import batch_shape
+from jaxgap._inputs import broadcast_batch
 from jaxgap._loops import while_loop
+from jaxgap._numerics import finite
 from jaxgap._status import Status
 from jaxgap._transport import simplex
 
@@ -37,13 +38,9 @@ def exact_plan(
     b: Float[Array, "*batch columns"],
 ) -> ExactPlan:
     """Solve without gradients or errors. The weights are non-negative, with equal sums."""
-    batch = batch_shape(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
-    dtype, (n, m) = jnp.result_type(cost, a, b), cost.shape[-2:]
-    arrays = tuple(
-        jnp.broadcast_to(x.astype(dtype), batch + shape)
-        for x, shape in ((cost, (n, m)), (a, (n,)), (b, (m,)))
-    )
-    return map_problems(_solve, arrays, len(batch))
+    dtype = jnp.result_type(cost, a, b)
+    arrays = broadcast_batch(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
+    return map_problems(_solve, tuple(x.astype(dtype) for x in arrays), arrays[0].ndim - 2)
 
 
 def _solve(cost: Array, a: Array, b: Array) -> ExactPlan:
@@ -56,10 +53,6 @@ def _solve(cost: Array, a: Array, b: Array) -> ExactPlan:
 def _by_assignment(cost: Array, a: Array, _: Array) -> ExactPlan:
     columns, *duals_and_status = match(cost)
     return ExactPlan(jax.nn.one_hot(columns, len(a), dtype=a.dtype) * a[0], *duals_and_status)
-
-
-def _finite(x: Array) -> Array:
-    return jnp.where(jnp.abs(x) < np.inf, x, 0)
 
 
 def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
@@ -76,9 +69,9 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
 
     def attempt(state: tuple) -> tuple:
         safe = state[0] > 0
-        u = _finite((live - jnp.where(safe, 0, _finite(live).mean(0))).min(1))
-        v = _finite((live - u[:, None]).min(0))
-        slack = _finite(live - u[:, None] - v)
+        u = finite((live - jnp.where(safe, 0, finite(live).mean(0))).min(1))
+        v = finite((live - u[:, None]).min(0))
+        slack = finite(live - u[:, None] - v)
         price = jnp.where(safe, jnp.where(slack > 0, slack, np.inf).min(), slack.mean())
         # With no slack anywhere, any price will do that rounding does not hide.
         level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * np.finfo(cost.dtype).tiny
@@ -88,7 +81,7 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
             simplex.solve, padded, mass, by_node(u, v), price, ceiling
         )
         spent = jnp.where(tree.parent < width + n, tree.flow * abs(tree.cost), 0).sum()
-        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= DUAL_LIMIT * spent)
+        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= dual_limit(n) * spent)
         return state[0] + 1 + precise, tree.parent, tree.flow, tree.dual, status
 
     blank: tuple = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
@@ -127,7 +120,7 @@ def _attach_rows(
     stuck = (overlooked & (mass > 0) & (offered.min(1) == np.inf)).any()
     return ExactPlan(
         plan.at[jnp.arange(len(mass)), offered.argmin(1)].add(jnp.where(overlooked, left, 0)),
-        jnp.where(overlooked, _finite(slack.min(1)), row_duals),
+        jnp.where(overlooked, finite(slack.min(1)), row_duals),
         column_duals,
         jnp.where(stuck, np.int32(Status.INFEASIBLE), status),
     )

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._assignment.match import Matching, match
 from jaxgap._assignment.rows import match_rows
 from jaxgap._loops import fold_range
-from jaxgap._transport.costs import CostModel, Metric, Quadratic, product
+from jaxgap._numerics import product
+from jaxgap._transport.costs import CostModel, Metric, Quadratic
 from jaxgap._transport.pricing import cost_factors, cost_matrix, cost_row
 
 # A search reads each row dozens of times. A thin product is as quick to recompute as to fetch from

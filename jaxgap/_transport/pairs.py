@@ -7,12 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._inputs import as_mask, as_points, batch_shape, check_label_order
+from jaxgap._inputs import (
+    as_mask,
+    as_points,
+    broadcast_batch,
+    check_label_order,
+    is_traced,
+)
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
-from jaxgap._trees import is_traced
 
 
 class Pairs(Observation):
@@ -39,25 +44,14 @@ class Pairs(Observation):
     def __init__(self, x: Any, y: Any, mask: Any = None, allowed: Any = None) -> None:
         # The rows are free to differ: reordering those of `y` is how a matching is written down.
         check_label_order(x=(x, "rows coordinates"), y=(y, "columns coordinates"))
-        x, y = as_points("x", x), as_points("y", y)
-        mask = None if mask is None else as_mask("mask", mask)
-        allowed = None if allowed is None else as_mask("allowed", allowed)
-        batch = batch_shape(
-            x=(x, "pairs x_coordinates"),
-            y=(y, "pairs y_coordinates"),
-            mask=(mask, "pairs"),
-            allowed=(allowed, "pairs pairs"),
+        self.x, self.y, self.mask, self.allowed = broadcast_batch(
+            x=(as_points("x", x), "pairs x_coordinates"),
+            y=(as_points("y", y), "pairs y_coordinates"),
+            mask=(as_mask("mask", mask), "pairs"),
+            allowed=(as_mask("allowed", allowed), "pairs pairs"),
         )
-        if x.shape[-2] == 0:
-            raise ValueError(f"`x` has shape {x.shape}: a group needs at least one pair.")
-
-        def spread(array: Array, axes: int) -> Array:
-            shape = batch + array.shape[-axes:]
-            return array if array.shape == shape else jnp.broadcast_to(array, shape)
-
-        self.x, self.y = spread(x, 2), spread(y, 2)
-        self.mask = None if mask is None else spread(mask, 1)
-        self.allowed = None if allowed is None else spread(allowed, 2)
+        if self.x.shape[-2] == 0:
+            raise ValueError(f"`x` has shape {self.x.shape}: a group needs at least one pair.")
 
     @classmethod
     def stack(cls, groups: Iterable["Pairs"]) -> "Pairs":

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxgap._numerics import divide, product
 from jaxgap._transport.costs import (
     BilinearCost,
     CostModel,
@@ -15,7 +16,6 @@ from jaxgap._transport.costs import (
     Quadratic,
     check_same_space,
     pair_cost,
-    product,
 )
 
 # A general model is priced this many pairs at a time, which bounds its features and activations.
@@ -124,6 +124,6 @@ def tidy_cloud(
         return points
     # Measured from one of the points, a constant coordinate becomes exactly zero.
     points = points - jnp.where(centre, anchor, 0)
-    shares = (mass / jnp.where(mass.sum() > 0, mass.sum(), 1)).astype(points.dtype)
+    shares = divide(mass, mass.sum()).astype(points.dtype)
     mean = lax.stop_gradient(jnp.sum(shares[:, None] * points, axis=0, keepdims=True))
     return points - jnp.where(centre, mean, 0)

@@ -14,8 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._loops import while_loop
-from jaxgap._transport.additive import across, additive_part, divide
-from jaxgap._transport.costs import product
+from jaxgap._numerics import divide, finite, log_mass, product
+from jaxgap._transport.additive import across, additive_part
 from jaxgap._transport.observation import Observation
 
 _MAX_STEPS, _MAX_SWEEPS = 200, 60
@@ -155,13 +155,3 @@ def chance_plan(observed: Observation) -> Float[Array, "n m"]:
         return a[:, None] * b[None]
     scores = jnp.where(observed.allowed, log_mass(a)[:, None] + log_mass(b)[None], -jnp.inf)
     return jnp.exp(rescale(scores, a, b).log_plan)
-
-
-def finite(values: Array) -> Array:
-    """Zero in place of infinities and NaN."""
-    return jnp.where(jnp.isfinite(values), values, 0)
-
-
-def log_mass(mass: Array) -> Array:
-    """The logarithm, and zero where there is no mass."""
-    return jnp.log(jnp.where(mass > 0, mass, 1))

@@ -16,15 +16,16 @@ from jaxgap._inputs import (
     as_numbers,
     as_points,
     as_spread,
-    batch_shape,
+    broadcast_batch,
     check_label_order,
+    is_traced,
 )
+from jaxgap._numerics import product
 from jaxgap._status import Check, Status
-from jaxgap._transport.costs import CostModel, LinearCost, product
+from jaxgap._transport.costs import CostModel, LinearCost
 from jaxgap._transport.long_table import as_codes, pivot
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
-from jaxgap._trees import is_traced
 
 Kind = Literal["counts", "amounts"]
 
@@ -53,7 +54,9 @@ class Table(Observation):
     def with_clusters(self, labels: Any) -> Self:
         """The same tables, with these labels for their cells."""
         cells = "origins destinations"
-        plan, codes = _broadcast(plan=(self.plan, cells), clusters=(_as_clusters(labels), cells))
+        plan, codes = broadcast_batch(
+            plan=(self.plan, cells), clusters=(_as_clusters(labels), cells)
+        )
         if plan.shape != self.plan.shape:
             raise ValueError(f"`clusters` has shape {codes.shape}, but `plan` {self.plan.shape}.")
         return eqx.tree_at(lambda table: table.clusters, self, codes, is_leaf=lambda x: x is None)
@@ -104,7 +107,7 @@ class Coupling(Table):
     ) -> None:
         points = {"x": (x, "origins coordinates"), "y": (y, "destinations coordinates")}
         check_label_order(**points, **_by_cell(plan=plan, allowed=allowed, clusters=clusters))
-        self.x, self.y, self.plan, self.allowed, self.clusters = _broadcast(
+        self.x, self.y, self.plan, self.allowed, self.clusters = broadcast_batch(
             x=(as_points("x", x), "origins x_coordinates"),
             y=(as_points("y", y), "destinations y_coordinates"),
             **_cells(plan, allowed, clusters),
@@ -166,7 +169,7 @@ class Flows(Table):
         cells = _by_cell(plan=plan, allowed=allowed, clusters=clusters)
         check_label_order(**cells, **_by_cell(**_named(features)))
         features, self.names = as_features(features)
-        self.features, self.plan, self.allowed, self.clusters = _broadcast(
+        self.features, self.plan, self.allowed, self.clusters = broadcast_batch(
             features=(features, "origins destinations features"), **_cells(plan, allowed, clusters)
         )
         self.kind = kind
@@ -280,7 +283,7 @@ def as_features(features: Any) -> tuple[Array, tuple[str, ...]]:
         raise ValueError("`features` is empty: give at least one.")
     check_label_order(**_by_cell(**_named(features)))
     tables = {name: as_spread(name, table, (-2, -1)) for name, table in _named(features).items()}
-    return jnp.stack(_broadcast(**_by_cell(**tables)), axis=-1), tuple(map(str, features))
+    return jnp.stack(broadcast_batch(**_by_cell(**tables)), axis=-1), tuple(map(str, features))
 
 
 def _named(features: Any) -> dict[str, Any]:
@@ -296,7 +299,7 @@ def _by_cell(**tables: Any) -> dict[str, tuple[Any, str]]:
 def _cells(plan: Any, allowed: Any, clusters: Any) -> dict[str, tuple[Any, str]]:
     return _by_cell(
         plan=as_floats("plan", plan),
-        allowed=None if allowed is None else as_mask("allowed", allowed),
+        allowed=as_mask("allowed", allowed),
         clusters=None if clusters is None else _as_clusters(clusters),
     )
 
@@ -306,14 +309,3 @@ def _as_clusters(labels: Any) -> Int[Array, "..."]:
     if isinstance(labels, jax.Array) and is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=labels.size)[1].reshape(labels.shape)
     return jnp.asarray(as_codes("clusters", labels)[1].astype(np.int32))
-
-
-def _broadcast(**arguments: tuple[Any, str]) -> list[Any]:
-    """The arrays, each with the leading axes of all."""
-    batch = batch_shape(**arguments)
-
-    def spread(array: Array, axes: str) -> Array:
-        shape = batch + array.shape[-len(axes.split()) :]
-        return array if array.shape == shape else jnp.broadcast_to(array, shape)
-
-    return [None if array is None else spread(array, axes) for array, axes in arguments.values()]

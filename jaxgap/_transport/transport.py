@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int32
 from jaxgap._broadcast import broadcast
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats, as_spread, batch_shape, check_label_order
+from jaxgap._numerics import divide, finite
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._transport.additive import divide
 from jaxgap._transport.entropic import (
     as_epsilon,
     check_convergence,
@@ -158,7 +158,7 @@ def _exact(cost: Array, a: Array, b: Array) -> tuple[tuple, list[Check]]:
 
     def solve() -> ExactPlan:
         found = exact_plan(cost, a, b)
-        return jax.tree.map(lambda part: jnp.where(jnp.isfinite(part), part, 0), found)
+        return jax.tree.map(finite, found)
 
     # The plan moves with the weights, and the duals with the cost.
     value, found = envelope(lagrangian, solve, "unknown")

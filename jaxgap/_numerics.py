@@ -1,0 +1,49 @@
+"""Arithmetic that stays finite and keeps its digits."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+
+def finite(values: Array) -> Array:
+    """Zero in place of infinities and NaN, in a form that the GPU kernel can take too."""
+    return jnp.where(jnp.abs(values) < np.inf, values, values.dtype.type(0))
+
+
+def divide(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and zero where `bottom` is, with a finite gradient."""
+    return jnp.where(bottom != 0, top / jnp.where(bottom != 0, bottom, 1), 0)
+
+
+def log_mass(mass: Array) -> Array:
+    """The logarithm, and zero where there is no mass."""
+    return jnp.log(jnp.where(mass > 0, mass, 1))
+
+
+def product(left: Array, right: Array) -> Array:
+    """A matrix product at full precision: accelerators would round float32 to ten bits."""
+    return jnp.matmul(left, right, precision="highest")
+
+
+def power_of_two(sizes: Array) -> Array:
+    """A scale near each size, or 1 for zero, by which multiplying is exact."""
+    return jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1])
+
+
+def bits(x: Array, kind: str = "int") -> Array:
+    """The same bits as an `"int"`, `"uint"` or `"float"` of the same width."""
+    return lax.bitcast_convert_type(x, f"{kind}{8 * x.dtype.itemsize}")
+
+
+def rank(x: Float[Array, "..."]) -> Int[Array, "..."]:
+    """Number the floats in order, with both zeros at 0 and NaN beyond the infinities."""
+    return _reflect_negatives(bits(x))
+
+
+def unrank(ranks: Int[Array, "..."]) -> Float[Array, "..."]:
+    return bits(_reflect_negatives(ranks), "float")
+
+
+def _reflect_negatives(integers: Array) -> Array:
+    return jnp.where(integers < 0, jnp.iinfo(integers.dtype).min - integers, integers)
