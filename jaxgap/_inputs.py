@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxgap._numerics import least_precise
+
 # The share of their range by which rounding may move numbers whose differences decide the answer.
 _MOST_ROUNDING = 1e-3
 # A range under this share of the numbers' size is float64's own rounding: they are constant.
 _CONSTANT = 1e-14
+_USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) first.'
 
 
 def is_traced(tree: Any) -> bool:
@@ -79,6 +82,12 @@ def _check_rounding(name: str, exact: np.ndarray, axes: tuple[int, ...]) -> None
     low, high = np.fmin.reduce(exact, 2), np.fmax.reduce(exact, 2)
     # One group may be narrow by chance, so the widest speaks for all.
     spread, size = np.fmax.reduce(high - low, 1), np.fmax.reduce(np.abs(high), 1)
+    largest = np.fmax.reduce(np.fmax(size, spread))
+    if largest < least_precise(np.float32) and (spread > 0).any():
+        raise ValueError(
+            f"`{name}` has no number above {largest:.3g}, so float32 would lose their differences. "
+            f"Give them in a smaller unit, or {_USE_FLOAT64}"
+        )
     suspect = (spread > _CONSTANT * size) & (_MOST_ROUNDING * spread < size * 2.0**-24)
     if not suspect.any():
         return
@@ -87,7 +96,7 @@ def _check_rounding(name: str, exact: np.ndarray, axes: tuple[int, ...]) -> None
         raise ValueError(
             f"`{name}` has numbers near {size[lost][0]:.3g} that differ by only "
             f"{spread[lost][0]:.3g}, which float32 would blur. Subtract a constant from them, or "
-            'call jax.config.update("jax_enable_x64", True) first.'
+            + _USE_FLOAT64
         )
 
 
@@ -95,29 +104,6 @@ def as_points(name: str, values: Any) -> Float[Array, "... n d"]:
     """One point a row. A plain vector is that many points on a line."""
     points = as_numbers(name, values)
     return as_spread(name, points[:, None] if points.ndim == 1 else points, (-2,))
-
-
-def check_label_order(**arguments: tuple[Any, str]) -> None:
-    """Refuse pandas values that hold the same labels in different orders along a named axis.
-
-    They are read by position, where pandas would align them. The axes are named as in
-    `batch_shape`, and a Series lies along the first.
-    """
-    seen: dict[str, list[tuple[str, Any]]] = {}
-    for name, (values, axes) in arguments.items():
-        names = axes.split()
-        for axis, labels in zip(names, getattr(values, "axes", ())[-len(names) :], strict=False):
-            for other, theirs in seen.setdefault(axis, []):
-                if not labels.equals(theirs) and _same_members(labels, theirs):
-                    raise ValueError(
-                        f"`{name}` and `{other}` label the {axis} in different orders, but are "
-                        "read by position. Align them with `.reindex`, or pass `.to_numpy()`."
-                    )
-            seen[axis].append((name, labels))
-
-
-def _same_members(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and set(first) == set(second)
 
 
 def as_mask(name: str, values: Any) -> Any:

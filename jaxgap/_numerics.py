@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, DTypeLike, Float, Int
 
 
 def finite(values: Array) -> Array:
@@ -29,6 +29,11 @@ def product(left: Array, right: Array) -> Array:
 def power_of_two(sizes: Array) -> Array:
     """A scale near each size, or 1 for zero, by which multiplying is exact."""
     return jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1])
+
+
+def least_precise(dtype: DTypeLike) -> float:
+    """Below this size, the difference of two numbers may underflow to zero."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
 
 
 def bits(x: Array, kind: str = "int") -> Array:

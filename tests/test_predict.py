@@ -25,3 +25,21 @@ def test_unequal_sides_masks_and_forbidden_pairs_agree_with_scipy():
         jg.predict(jg.MahalanobisCost(MATRIX), x, y, allowed=0 * allowed, **masks)
     with pytest.raises(jg.SolveError, match="NaN"):
         jg.predict(jg.MahalanobisCost(MATRIX), x, y * np.nan, allowed=allowed, **masks)
+
+
+def test_points_whose_products_underflow_are_refused_and_small_ones_are_matched():
+    x, y = np.random.default_rng(1).normal(size=(2, 8, 2)).astype("float32")
+    cost, expected = jg.MahalanobisCost(MATRIX), linear_sum_assignment(metric_costs(MATRIX, x, y))
+    np.testing.assert_array_equal(jg.predict(cost, 1e-15 * x, 1e-15 * y), expected[1])
+    x, y = 1e-25 * x, 1e-25 * y
+    for call in (
+        lambda: jg.predict(cost, x, y),
+        lambda: jg.predict(cost, x, y, epsilon=0),
+        lambda: jg.relative_gap(cost, jg.Pairs(x, y)),
+        lambda: jg.transport_gap(cost, jg.Coupling(x, y, np.eye(8))),
+        lambda: jg.WassersteinAmbiguitySet.from_points(None, x, cost, 0).worst_case(np.arange(8)),
+    ):
+        with pytest.raises(jg.SolveError, match="products underflow"):
+            call()
+    with pytest.raises(ValueError, match="float32 would lose"):
+        jg.transport(1e-50 * np.eye(3))

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int32, PyTree
 
 from jaxgap._broadcast import broadcast
 from jaxgap._inputs import as_floats, as_spread, batch_shape
+from jaxgap._labels import Labels, check_label_order
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import stored, sweep
@@ -93,6 +94,9 @@ class AmbiguitySet(eqx.Module):
 
     nominal: eqx.AbstractVar[Float[Array, "*batch n"] | None]
 
+    # Those of the points, which a loss must not hold in another order.
+    _labels: Labels = eqx.field(static=True, repr=False)
+
     # The trailing axes of each field that may have batch axes, and those of a loss.
     _axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}
     _loss_axes: ClassVar[str] = "support"
@@ -107,7 +111,6 @@ class AmbiguitySet(eqx.Module):
             loss: A finite loss for each point, of shape `(..., n)`.
             throw: If False, a failed problem gets NaN and its own `status` instead of raising.
         """
-        loss = as_spread("loss", loss, tuple(range(-len(self._loss_axes.split()), 0)))
         worst, checks = worst_cases(self, self._as_argument("loss", loss))
         return raise_on_failure(worst, checks) if throw else worst
 
@@ -160,8 +163,11 @@ class AmbiguitySet(eqx.Module):
         return raise_on_failure(distance, checks) if throw else distance
 
     def _as_argument(self, name: str, values: Any) -> Array:
-        values = as_floats(name, values)
-        self._check_shapes(**{name: (values, self._loss_axes)})
+        axes = self._loss_axes
+        check_label_order(**{"the set": (self._labels, axes), name: (values, axes)})
+        along = tuple(range(-len(axes.split()), 0))
+        values = as_spread(name, values, along) if name == "loss" else as_floats(name, values)
+        self._check_shapes(**{name: (values, axes)})
         return values
 
     def _check_shapes(self, **others: tuple[Array, str]) -> None:
@@ -181,8 +187,10 @@ class AmbiguitySet(eqx.Module):
         )
 
 
-def as_nominal(nominal: Any) -> Float[Array, "*batch n"] | None:
-    return None if nominal is None else as_floats("nominal", nominal)
+def as_nominal(nominal: Any, *others: tuple[Any, int]) -> tuple[Array | None, Labels]:
+    """The weights, and the labels of the points: those on an axis of `others`, or its own."""
+    labels = Labels(*others, (nominal, -1))
+    return None if nominal is None else as_floats("nominal", nominal), labels
 
 
 def held(tree: PyTree) -> PyTree:

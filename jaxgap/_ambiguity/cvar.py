@@ -34,7 +34,8 @@ class CVaRAmbiguitySet(AmbiguitySet):
     _axes: ClassVar = {"nominal": "support", "tail": ""}
 
     def __init__(self, nominal: Any, tail: Any) -> None:
-        self.nominal, self.tail = as_nominal(nominal), as_floats("tail", tail)
+        self.nominal, self._labels = as_nominal(nominal)
+        self.tail = as_floats("tail", tail)
 
     def _checked(self) -> tuple[Self, list[Check]]:
         valid = (self.tail > 0) & (self.tail <= 1)

@@ -42,7 +42,8 @@ class KLAmbiguitySet(SmoothSet):
     radius: Float[Array, "*batch"]
 
     def __init__(self, nominal: Any, radius: Any) -> None:
-        self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
+        self.nominal, self._labels = as_nominal(nominal)
+        self.radius = as_floats("radius", radius)
 
     def _phi(self, ratio: Array) -> Array:
         return ratio * log_mass(ratio) - (ratio - 1)

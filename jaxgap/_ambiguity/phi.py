@@ -55,7 +55,8 @@ class PhiAmbiguitySet(SmoothSet):
     def __init__(self, nominal: Any, radius: Any, phi: Callable[[Array], Array]) -> None:
         if not callable(phi):
             raise TypeError(f"`phi` must be a function of one number, not {phi!r}.")
-        self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
+        self.nominal, self._labels = as_nominal(nominal)
+        self.radius = as_floats("radius", radius)
         self.phi = as_callable("phi", phi)
 
     def _checked(self) -> tuple[Self, list[Check]]:

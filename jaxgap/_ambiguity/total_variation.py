@@ -42,7 +42,8 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
     radius: Float[Array, "*batch"]
 
     def __init__(self, nominal: Any, radius: Any) -> None:
-        self.nominal, self.radius = as_nominal(nominal), as_floats("radius", radius)
+        self.nominal, self._labels = as_nominal(nominal)
+        self.radius = as_floats("radius", radius)
 
     def _maximise(self, p: Array, losses: Losses) -> Solution:
         radius = jnp.where(self.radius < 1, self.radius, 1)

@@ -1,7 +1,7 @@
 """Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._inputs import as_floats, as_points, check_label_order
+from jaxgap._inputs import as_floats, as_points
+from jaxgap._labels import check_label_order
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
-from jaxgap._transport.pricing import paired_costs
+from jaxgap._transport.pricing import check_scale, paired_costs
 
 # `divergence` between points stores their cost matrix, which `worst_case` never does.
 _MOST_CELLS = 2**28
@@ -47,8 +48,8 @@ class WassersteinAmbiguitySet(TransportSet):
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
-        self.nominal, self.cost = as_nominal(nominal), as_floats("cost", cost)
-        self.radius = as_floats("radius", radius)
+        self.nominal, self._labels = as_nominal(nominal, (cost, -1))
+        self.cost, self.radius = as_floats("cost", cost), as_floats("radius", radius)
 
     @staticmethod
     def from_points(
@@ -76,8 +77,10 @@ class WassersteinAmbiguitySet(TransportSet):
             points=(points, "rows coordinates"),
             targets=(targets, "columns coordinates"),
         )
+        nominal, labels = as_nominal(nominal, (targets, 0), (points, 0))
         return PointSet(
-            nominal=as_nominal(nominal),
+            labels,
+            nominal=nominal,
             points=as_points("points", points),
             cost=as_callable("cost", cost),
             radius=as_floats("radius", radius),
@@ -102,9 +105,8 @@ class WassersteinAmbiguitySet(TransportSet):
             [[0.5, 0.0], [0.25, 0.25]]
         """
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
-        return CandidateSet(
-            as_nominal(nominal), as_floats("cost", cost), as_floats("radius", radius)
-        )
+        nominal, labels = as_nominal(nominal, (cost, 0))
+        return CandidateSet(labels, nominal, as_floats("cost", cost), as_floats("radius", radius))
 
     def _size(self, loss: Array) -> int:
         return len(self.cost)
@@ -141,6 +143,14 @@ class PointSet(TransportSet):
     @property
     def _targets(self) -> Array:
         return self.points if self.targets is None else self.targets
+
+    def _checked(self) -> tuple[Self, list[Check]]:
+        ball, checks = super()._checked()
+        # Here the distance between the two sides counts too.
+        x, y = self.points, self._targets
+        x, y = [jnp.concatenate([x, y])] * 2 if x.shape[1] == y.shape[1] else (x, y)
+        real_x, real_y = (jnp.isfinite(side).all(axis=1) for side in (x, y))
+        return ball, [*checks, check_scale(x, real_x, y, real_y)]
 
     def _costs(self, x: Array, y: Array) -> Array:
         """By the model's own formula: a matrix product would not put a point at 0 from itself."""

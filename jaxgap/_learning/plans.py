@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgap._broadcast import broadcast, over_axes
-from jaxgap._inputs import as_floats, as_mask, as_points, batch_shape, check_label_order
+from jaxgap._inputs import as_floats, as_mask, as_points, batch_shape
+from jaxgap._labels import check_label_order
 from jaxgap._numerics import product
 from jaxgap._status import Check, Status, nan_unless_ok, status_of
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pricing import cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import check_scale, cost_matrix, tidy_cloud
 from jaxgap._transport.tables import Flows, Table, as_features, check_feature_order, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
 
@@ -61,19 +62,20 @@ def _plan(
     if len(places) == 1:
         batch_shape(features=(places[0], "rows columns features"), **margins)
         a, b = complete_weights(a, b, places[0].shape[-3:-1], places[0].dtype)
-        costs, broken = product(places[0], theta_for(cost, places[0])), jnp.array(False)
+        costs, of_points = product(places[0], theta_for(cost, places[0])), []
     else:
         x, y = places
         batch_shape(x=(x, "rows x_coordinates"), y=(y, "columns y_coordinates"), **margins)
         a, b = complete_weights(a, b, (x.shape[-2], y.shape[-2]), x.dtype)
-        costs, broken = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a, b)
+        costs, of_points = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a, b)
     costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
     found, checks = solve_transport(costs, a, b, epsilon)
-    checks = [*of_table, Check(broken, Status.INVALID_INPUT, _NOT_FINITE), *checks]
+    checks = [*of_table, *of_points, *checks]
     return nan_unless_ok(found.plan, status_of(checks)), checks
 
 
-def _price(cost: CostModel, x: Array, y: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    """The costs up to u(x) + v(y), and whether a point that has mass is not finite."""
+def _price(cost: CostModel, x: Array, y: Array, a: Array, b: Array) -> tuple[Array, list[Check]]:
+    """The costs up to u(x) + v(y), and the checks of the points that have mass."""
     finite = jnp.isfinite(x).all(where=a[:, None] > 0) & jnp.isfinite(y).all(where=b[:, None] > 0)
-    return cost_matrix(cost, tidy_cloud(cost, x, a), tidy_cloud(cost, y, b)), ~finite
+    checks = [Check(~finite, Status.INVALID_INPUT, _NOT_FINITE), check_scale(x, a, y, b)]
+    return cost_matrix(cost, tidy_cloud(cost, x, a), tidy_cloud(cost, y, b)), checks

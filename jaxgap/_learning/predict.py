@@ -9,12 +9,13 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxgap._batching import map_problems
-from jaxgap._inputs import as_mask, as_points, broadcast_batch, check_label_order
+from jaxgap._inputs import as_mask, as_points, broadcast_batch
+from jaxgap._labels import check_label_order
 from jaxgap._learning.plans import predict_plan
-from jaxgap._status import Check, Status, raise_on_failure
+from jaxgap._status import Check, Status, raise_on_failure, status_of
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.matching import match_points
-from jaxgap._transport.pricing import tidy_cloud
+from jaxgap._transport.pricing import check_scale, tidy_cloud
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
 _INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
@@ -98,18 +99,14 @@ def _predict(
         y_mask=(y_mask, "columns"),
         allowed=(allowed, "rows columns"),
     )
-    columns, status = map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].ndim - 2)
-    return columns, [
-        Check(status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
-        Check(status != Status.OK, Status.INVALID_INPUT, _INVALID),
-    ]
+    return map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].ndim - 2)
 
 
 def _match_one(
     cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
-) -> tuple[Array, Array]:
+) -> tuple[Array, list[Check]]:
     if 0 in (len(x), len(y)):
-        return jnp.full(len(x), -1, "int32"), jnp.int32(Status.OK)
+        return jnp.full(len(x), -1, "int32"), []
     real_x, real_y = (
         jnp.ones(len(points), bool) if mask is None else mask
         for points, mask in ((x, x_mask), (y, y_mask))
@@ -118,5 +115,9 @@ def _match_one(
     # Moving a cloud adds u(x) + v(y), which is harmless only when every point gets a partner.
     tidy = partial(tidy_cloud, cost, centre=real_x.sum() == real_y.sum())
     found = match_points(cost, tidy(x, real_x), tidy(y, real_y), x_mask, y_mask, allowed)
-    status = jnp.where(finite, found.status, Status.INVALID_INPUT)
-    return jnp.where(finite, found.columns, -1), status
+    checks = [
+        Check(~finite | (found.status == Status.INVALID_INPUT), Status.INVALID_INPUT, _INVALID),
+        check_scale(x, real_x, y, real_y),
+        Check(found.status != Status.OK, Status.INFEASIBLE, _INFEASIBLE),
+    ]
+    return jnp.where(status_of(checks) == Status.OK, found.columns, -1), checks

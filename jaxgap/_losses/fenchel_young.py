@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxgap._broadcast import broadcast
 from jaxgap._envelope import Motion, envelope
-from jaxgap._inputs import as_floats, as_numbers, check_label_order
+from jaxgap._inputs import as_floats, as_numbers
+from jaxgap._labels import check_label_order
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
 from jaxgap._numerics import finite

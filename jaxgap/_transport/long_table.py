@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgap._inputs import as_mask, as_numbers, check_label_order
+from jaxgap._inputs import as_mask, as_numbers
+from jaxgap._labels import check_label_order
 
 # Dense tables of this many numbers take 2 GB on the host.
 _MOST_ENTRIES = 2**28

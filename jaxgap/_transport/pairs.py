@@ -7,17 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._inputs import (
-    as_mask,
-    as_points,
-    broadcast_batch,
-    check_label_order,
-    is_traced,
-)
+from jaxgap._inputs import as_mask, as_points, broadcast_batch, is_traced
+from jaxgap._labels import check_label_order
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import check_scale, cost_matrix, guarded_cost_matrix, tidy_cloud
 
 
 class Pairs(Observation):
@@ -120,7 +115,8 @@ class Pairs(Observation):
         if self.allowed is not None:
             message = "Pair {pair} was observed, but `allowed` is False there on the diagonal."
             faults[message] = ~jnp.diagonal(self.allowed)
-        return [
+        checks = [
             Check((real & bad).any(), Status.INVALID_INPUT, text, {"pair": jnp.argmax(real & bad)})
             for text, bad in faults.items()
         ]
+        return [*checks, check_scale(self.x, real, self.y, real)]

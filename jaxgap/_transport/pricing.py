@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxgap._numerics import divide, product
+from jaxgap._numerics import divide, least_precise, product
+from jaxgap._status import Check, Status
 from jaxgap._transport.costs import (
     BilinearCost,
     CostModel,
@@ -127,3 +128,19 @@ def tidy_cloud(
     shares = divide(mass, mass.sum()).astype(points.dtype)
     mean = lax.stop_gradient(jnp.sum(shares[:, None] * points, axis=0, keepdims=True))
     return points - jnp.where(centre, mean, 0)
+
+
+def check_scale(x: Float[Array, "n d"], a: Array, y: Float[Array, "m e"], b: Array) -> Check:
+    """Fail if the points that have mass lie so close that every pairing would seem to tie."""
+
+    def width(points: Array, mass: Array) -> Array:
+        apart = jnp.abs(points - points[jnp.argmax(mass)][None])
+        return jnp.where(mass[:, None] > 0, apart, 0).max(initial=0)
+
+    size = lax.stop_gradient(jnp.sqrt(width(x, a)) * jnp.sqrt(width(y, b)))
+    message = (
+        "The points differ by only {size:.2g}, so their products underflow. Give them in a "
+        "smaller unit."
+    )
+    lost = (size > 0) & (size < least_precise(size.dtype) ** 0.5)
+    return Check(lost, Status.INVALID_INPUT, message, {"size": size})

@@ -17,15 +17,15 @@ from jaxgap._inputs import (
     as_points,
     as_spread,
     broadcast_batch,
-    check_label_order,
     is_traced,
 )
+from jaxgap._labels import check_label_order
 from jaxgap._numerics import product
 from jaxgap._status import Check, Status
 from jaxgap._transport.costs import CostModel, LinearCost
 from jaxgap._transport.long_table import as_codes, pivot
 from jaxgap._transport.observation import Observation
-from jaxgap._transport.pricing import cost_matrix, guarded_cost_matrix, tidy_cloud
+from jaxgap._transport.pricing import check_scale, cost_matrix, guarded_cost_matrix, tidy_cloud
 
 Kind = Literal["counts", "amounts"]
 
@@ -124,12 +124,12 @@ class Coupling(Table):
         return guarded_cost_matrix(cost, *self.clouds(cost), self.open_cells())
 
     def checks(self) -> list[Check]:
-        checks = [self.check_plan()]
-        for name, points, mass in zip("xy", (self.x, self.y), self.margins(), strict=True):
+        checks, (a, b) = [self.check_plan()], self.margins()
+        for name, points, mass in (("x", self.x, a), ("y", self.y, b)):
             bad = (mass > 0) & ~jnp.isfinite(points).all(axis=1)
             message = f"`{name}[{{point}}]` holds NaN or infinity, and `plan` gives it mass."
             checks.append(Check(bad.any(), Status.INVALID_INPUT, message, {"point": bad.argmax()}))
-        return checks
+        return [*checks, check_scale(self.x, a, self.y, b)]
 
 
 class Flows(Table):

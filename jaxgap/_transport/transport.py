@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._broadcast import broadcast
 from jaxgap._envelope import envelope
-from jaxgap._inputs import as_floats, as_spread, batch_shape, check_label_order
+from jaxgap._inputs import as_floats, as_spread, batch_shape
+from jaxgap._labels import check_label_order
 from jaxgap._numerics import divide, finite
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
