@@ -194,10 +194,21 @@ def chosen_phi(kind, t):
         lambda t: -jnp.log(t),
         lambda t: (t - 1) ** 2 / t,
         hellinger,
+        lambda t: jnp.maximum(jnp.abs(t - 1) / 2, t - 2),
         lambda t: t**2,
         lambda t: jnp.log(t),
     ]
     return jax.lax.switch(kind, choices, t)
+
+
+def two_kinks_program(p, loss, radius):
+    """Over q and each point's part of the divergence, which lies above the three pieces of phi."""
+    one, zeros = np.eye(len(p)), np.zeros(len(p))
+    pieces = [np.c_[slope * one, -one] for slope in (-0.5, 0.5, 1)] + [np.r_[zeros, zeros + 1]]
+    limits = np.r_[-p / 2, p / 2, 2 * p, radius]
+    return -linprog(
+        np.r_[-loss, zeros], np.vstack(pieces), limits, [np.r_[zeros + 1, zeros]], 1
+    ).fun
 
 
 def test_any_phi():
@@ -229,13 +240,14 @@ def test_any_phi():
         dual(lambda p, lead, radius: np.exp(p @ np.log(lead) - radius)),
         dual(lambda p, lead, radius: (p @ np.sqrt(lead)) ** 2 / (1 + radius)),
         dual(lambda p, lead, radius: (1 - radius / 2) ** 2 / (p @ (1 / lead))),
+        two_kinks_program,
     ]
     for kind, oracle in enumerate(oracles):
         ball, worst = solve(kind)
         expected = list(map(oracle, p, loss, radius))
         np.testing.assert_allclose(worst.value, expected, atol=5e-6, err_msg=f"phi {kind}")
         assert ball.contains(worst.distribution).all(), kind
-    for kind, message in ((7, r"`phi\(1\)` is 1"), (8, "must be convex")):
+    for kind, message in ((8, r"`phi\(1\)` is 1"), (9, "must be convex")):
         with pytest.raises(jg.SolveError, match=message):
             solve(kind)
 

@@ -13,10 +13,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.inverse_slope import invert_slope
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
 from jaxgap._inputs import as_floats
 from jaxgap._status import Check, Status
+from jaxgap._sweep import sweep
 from jaxgap._transport.costs import as_callable
 
 
@@ -107,40 +109,40 @@ class PhiAmbiguitySet(SmoothSet):
         return defined & (slope(above) - slope(below) <= jnp.sqrt(eps) * scale)
 
     def _give(self, p: Array, ratio: Array) -> Array:
-        """The slope of each ratio in its score: zero at a bound."""
-        inside = _inside(p, ratio)
+        """The slope of each ratio in its score: zero at a bound, or at a kink at 1."""
+        inside = _inside(p, ratio) & ((ratio != 1) | self._is_smooth(jnp.ones((), p.dtype)))
         curvature = jax.vmap(jax.grad(jax.grad(self._levelled)))(jnp.where(inside, ratio, 1))
         return jnp.where(inside & (curvature > 0), 1 / curvature, 0)
 
-    def _invert(self, score: Float[Array, ""], ceiling: Float[Array, ""]) -> Float[Array, ""]:
-        """The ratio at which phi has this slope, by bisection."""
+    def _normalise(self, p: Array, score: Array, top_mass: Array, guess: Array) -> _Trial:
+        """The ratios for `score + offset`, with the offset that makes their mass one.
 
-        def probe(ratio: Array, _: Bracket) -> tuple[End, Array]:
-            value, slope = jax.value_and_grad(self._levelled)(ratio)
-            usable = jnp.isfinite(value) & ~jnp.isnan(slope)
-            return End(ratio), jnp.where(usable, slope <= score, ratio < 1)
-
-        # Below this floor a ratio counts as zero, and phi's second derivative may overflow.
-        floor = jnp.sqrt(jnp.asarray(jnp.finfo(score.dtype).tiny, score.dtype))
-        no_guess = jnp.full_like(score, jnp.nan), jnp.asarray(False)
-        ratio = search(probe, lambda _: no_guess, Bracket(End(floor), End(ceiling))).low.point
-        return jnp.where(ratio > floor, ratio, 0)
-
-    def _normalise(self, p: Array, score: Array, guess: Array) -> _Trial:
-        """The ratios for `score + offset`, with the offset that makes their mass one."""
+        The highest score is zero. The mass may have a pole in the offset, but is nearly straight in
+        the ratio of that score, so that is where Newton's steps are taken.
+        """
+        slope, one = jax.grad(self._levelled), jnp.ones_like(guess)
+        tangent = jnp.abs(jax.grad(self.phi)(one))
 
         def probe(offset: Array, _: Bracket) -> tuple[End, Array]:
-            ratio = jax.vmap(self._invert)(score + offset, _ceiling(p))
-            mass = jnp.sum(p * ratio)
-            guess = offset - jnp.log(mass) * mass / jnp.sum(p * self._give(p, ratio))
+            ratio = invert_slope(self._levelled, score + offset, _ceiling(p), tangent)
+            mass, give, top = sweep("sum sum max", terms, p, score, ratio)
+            curvature, straight = jax.grad(slope)(top), (1 - mass) / give
+            moved = jnp.clip(top + straight / curvature, 1, 1 / top_mass)
+            curved = (curvature > 0) & (jnp.abs(moved - top) > top / 1024)
+            guess = jnp.where(curved, slope(moved), offset + straight)
             close = jnp.abs(mass - 1) <= 4 * jnp.finfo(p.dtype).eps
             return End(offset, _Trial(ratio, offset, mass - 1, guess, close)), mass < 1
+
+        def terms(p: Array, score: Array, ratio: Array) -> tuple[Array, ...]:
+            give = self._give(p.ravel(), ratio.ravel()).reshape(p.shape)
+            return p * ratio, p * give, jnp.where((score == 0) & (p > 0), ratio, 0)
 
         def end(offset: Array, ratio: Array) -> End:
             return End(
                 offset, _Trial(ratio, offset, jnp.sum(p * ratio) - 1, guess, jnp.bool(False))
             )
 
+        guess = jnp.fmin(guess, slope(1 / top_mass))
         far = jnp.full_like(guess, jnp.finfo(p.dtype).max)
         return _solve(probe, end(-far, jnp.zeros_like(p)), end(far, _ceiling(p)))[1]
 
@@ -151,7 +153,9 @@ class PhiAmbiguitySet(SmoothSet):
 
         def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:
             score = steepness * (loss - top)
-            ratio, offset, *_rest = self._normalise(p, score, steepness * (top - mean))
+            ratio, offset, *_rest = self._normalise(
+                p, score, whole.top_mass, steepness * (top - mean)
+            )
             divergence, give = jnp.sum(p * self._phi(ratio)), p * self._give(p, ratio)
             score = jnp.where(give > 0, score, 0)
             slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)

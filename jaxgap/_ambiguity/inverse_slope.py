@@ -1,0 +1,80 @@
+"""The point at which a convex function has a given slope, from the function alone."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._ambiguity.search import Bracket, End, search
+from jaxgap._loops import while_loop
+
+_MOST_POWER_STEPS = 8
+
+
+def invert_slope(
+    phi: Callable[[Array], Array],
+    score: Float[Array, " n"],
+    ceiling: Float[Array, " n"],
+    rounding: Float[Array, ""],
+) -> Float[Array, " n"]:
+    """The ratios from 0 to `ceiling` at which `phi`, which is least at 1, has the slopes `score`.
+
+    Its slopes are sums that hold a term of the size `rounding`.
+    """
+    info = jnp.finfo(score.dtype)
+    # Below this floor a ratio counts as zero, and phi's second derivative may overflow.
+    floor = jnp.sqrt(jnp.asarray(info.tiny, score.dtype))
+
+    def is_below(ratio: Array, score: Array) -> Bool[Array, ""]:
+        value, slope = jax.value_and_grad(phi)(ratio)
+        return jnp.where(jnp.isfinite(value) & ~jnp.isnan(slope), slope <= score, ratio < 1)
+
+    def power_step(ratio: Array, score: Array) -> tuple[Array, Bool[Array, ""]]:
+        """Newton's step, bent as if the slope were a power of the ratio, as it often is."""
+        value, slope = jax.value_and_grad(phi)(ratio)
+        curvature, bend = jax.value_and_grad(jax.grad(jax.grad(phi)))(ratio)
+        rate, power = ratio * curvature, 1 + ratio * bend / curvature
+        newton = (score - slope) / rate
+        bent = jnp.maximum(power * newton, -0.999999)
+        factor = jnp.exp(jnp.where(jnp.abs(bent) > 1e-10, jnp.log1p(bent) / power, newton))
+        curved = jnp.isfinite(value) & (rate > 0) & (rate < jnp.inf)
+        close = jnp.abs(score - slope) <= 16 * info.eps * (jnp.abs(score) + rate + rounding)
+        return jnp.where(curved, ratio * factor, jnp.nan), curved & close
+
+    def improve(state: tuple) -> tuple:
+        ratio, found, count = state
+        following, close = jax.vmap(power_step)(ratio, score)
+        return (
+            jnp.where(found, ratio, jnp.clip(following, floor, ceiling)),
+            found | close,
+            count + 1,
+        )
+
+    def bisect(ratio: Array, found: Array, score: Array, ceiling: Array) -> Array:
+        ends = search(
+            lambda ratio, _: (End(ratio), is_below(ratio, score)),
+            lambda _: (jnp.full_like(score, jnp.nan), found),
+            Bracket(End(floor), End(ceiling)),
+        )
+        return jnp.where(found, ratio, ends.low.point)
+
+    # No step would find the ends, or a kink at 1.
+    under, over = (jnp.asarray(1 + side * info.eps, score.dtype) for side in (-1, 1))
+    empty, full = ~is_below(floor, score), jax.vmap(is_below)(ceiling, score)
+    rises, falls = is_below(over, score), ~is_below(under, score)
+    first = jnp.where(
+        rises, *(jax.vmap(power_step, (None, 0))(at, score)[0] for at in (over, under))
+    )
+    first = jnp.where(rises | falls, jnp.clip(first, floor, ceiling), 1)
+    start = (
+        jnp.where(empty, floor, jnp.where(full, ceiling, first)),
+        empty | full | ~(rises | falls),
+    )
+    ratio, found, _ = while_loop(
+        lambda state: jnp.any(~state[1] & (state[0] > 0)) & (state[2] < _MOST_POWER_STEPS),
+        improve,
+        (*start, 0),
+    )
+    ratio = jax.vmap(bisect)(ratio, found, score, ceiling)
+    return jnp.where(ratio > floor, ratio, 0)
