@@ -79,11 +79,16 @@ def outlier(rng, n, m):
     return _distances(rng.standard_cauchy((n, 2)), 3 + rng.normal(size=(m, 2)))
 
 
+def heavy_tails(rng, n, m):
+    return _distances(*(rng.standard_t(5, (size, 3)) * np.sqrt([3, 1, 0.3]) for size in (n, m)))
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
         *(mixtures, uniform, distances_10d, products, ties, same_square, line, all_equal, zero_one),
         *(two_values, magnitudes, low_rank, duplicated, mostly_forbidden, big_m, far_row, outlier),
+        heavy_tails,
     )
 }
 

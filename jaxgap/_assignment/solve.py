@@ -4,7 +4,9 @@ The search is exact from any duals on a square problem. The attempts, up to the 
 
 1. quick: the caller's duals or the column minima, given up if the problem proves hard;
 2. thorough: an auction's duals, or for a small problem centred minima;
-3. safe: zero duals, which never cost digits.
+3. centred: for a large problem, the last attempt's duals less their mean, since one long path
+   lowers nearly all of them alike;
+4. safe: zero duals, which never cost digits.
 """
 
 from collections.abc import Callable
@@ -20,7 +22,7 @@ from jaxgap._assignment.starts import Duals, auction, centred_minima, column_min
 from jaxgap._loops import fold_range, while_loop
 from jaxgap._status import Status
 
-QUICK, THOROUGH, SAFE, DONE = (INT(stage) for stage in range(4))
+QUICK, THOROUGH, CENTRED, SAFE, DONE = (INT(stage) for stage in range(5))
 
 # Below the first size a quick attempt saves nothing; below the second an auction does not pay.
 QUICK_ROWS, AUCTION_ROWS = 32, 100
@@ -64,8 +66,8 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         return jnp.where(is_real, ((duals - mean) + level) - level, zeros)
 
     def improve(_: Array, duals: Duals) -> Duals:
-        return centred(
-            method.auction(problem, duals) if auctions else method.centred_minima(problem)
+        return (
+            method.auction(problem, duals) if auctions else centred(method.centred_minima(problem))
         )
 
     given, warm = zeros, False
@@ -74,15 +76,19 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         warm = squarish & (total(jnp.abs(given)) < np.inf)
 
     def attempt(state: tuple) -> tuple:
-        stage, *_ = state
+        stage, _, last_duals, *_ = state
         quick, thorough = stage == QUICK, stage == THOROUGH
+        shifted = thorough | (stage == CENTRED)
         from_minima = square & ((quick & (warm == 0)) | (thorough & auctions))
         duals = method.column_minima(problem, jnp.where(from_minima, INT(0) + rows, INT(0)))
         duals = problem.choose(quick & warm, given, duals)
         if improvable is not False:
             # A loop of one turn or none, since every back end takes loops.
             duals = fold_range(thorough.astype(INT), improve, duals)
-        count = jnp.where((quick & warm) | thorough, INT(0) + columns, INT(0) + rows)
+        if improvable is not False and auctions:
+            duals = problem.choose(stage == CENTRED, last_duals, duals)
+            duals = fold_range(shifted.astype(INT), lambda _, duals: centred(duals), duals)
+        count = jnp.where((quick & warm) | shifted, INT(0) + columns, INT(0) + rows)
         # Under `vmap` a finished problem steps on beside the others, and must not hold them up.
         count = jnp.where(stage == DONE, INT(0), count)
         impatient = quick & improvable & (rows >= QUICK_ROWS)
@@ -94,7 +100,8 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         sound, complete = search.is_sound(), search.placed >= count
         from_zero = (stage == SAFE) | (quick & (warm == 0) & (square == 0))
         done = (complete & sound & (oversize <= 0)) | (from_zero & (complete | ~sound))
-        retry = jnp.where(impatient & sound & (warm | ~complete), THOROUGH, SAFE)
+        retry = jnp.where((stage < CENTRED) & sound & complete & auctions, CENTRED, SAFE)
+        retry = jnp.where(impatient & sound & (warm | ~complete), THOROUGH, retry)
         overflowed = sound & ~(oversize < np.inf)
         reach = jnp.where(overflowed, problem.real(-np.inf), search.reach)
         return jnp.where(done, DONE, retry), owner, search.duals, matched, reach
