@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
@@ -31,13 +32,18 @@ def as_one_function(function: Callable, *args: Any) -> Any:
     return structure.unflatten([marked, *rest])
 
 
+def _index(place: Any) -> Array:
+    """Unsigned, which halves the check of its bounds."""
+    return lax.convert_element_type(place, "uint32")
+
+
 def get(x: Array, place: Any) -> Array:
-    return lax.dynamic_index_in_dim(x, place, 0, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(x, _index(place), 0, keepdims=False)
 
 
 def put(x: Array, place: Any, value: Any) -> Array:
     value = lax.convert_element_type(value, x.dtype)
-    return lax.dynamic_update_index_in_dim(x, value, place, 0, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(x, value, _index(place), 0)
 
 
 def _fold(x: Array) -> Array:
@@ -56,11 +62,9 @@ def _fold(x: Array) -> Array:
 
 
 def _least(integers: Array) -> Array:
-    """The shifts cancel. They make the loop too big to unroll, so that LLVM vectorises it."""
-    quarter = 2 * integers.dtype.itemsize
-    for shift in (quarter, quarter, 2 * quarter):
-        integers ^= lax.shift_right_logical(integers, integers.dtype.type(shift))
-    return integers.min()
+    """The masks cancel. They make the loop too big to unroll until LLVM has vectorised it."""
+    masks = [np.arange(len(integers), dtype=integers.dtype) * step for step in (1, 2, 3)]
+    return reduce(lax.bitwise_xor, [*masks, reduce(np.bitwise_xor, masks)], integers).min()
 
 
 @_traced_once
