@@ -31,6 +31,7 @@ class Lanes(NamedTuple):
     key: Callable  # a float as something that keeps its sign, and its order when non-negative
     unkey: Callable
     relabel: Callable  # `where(mask, integer, vector)`, for integers of at least -1
+    as_vector: Callable = lambda x: x  # the same floats, where a compiler would go lane by lane
 
     def min(self, x: Float[Array, " columns"]) -> Float[Array, ""]:
         return self.unordered(self.min_ordered(self.ordered(x)))

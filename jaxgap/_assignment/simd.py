@@ -61,10 +61,18 @@ def _fold(x: Array) -> Array:
     return parts[0]
 
 
-def _least(integers: Array) -> Array:
-    """The masks cancel. They make the loop too big to unroll until LLVM has vectorised it."""
+def _vectorised(integers: Array) -> Array:
+    """The masks cancel. They make a short loop too big to unroll until LLVM has vectorised it."""
     masks = [np.arange(len(integers), dtype=integers.dtype) * step for step in (1, 2, 3)]
-    return reduce(lax.bitwise_xor, [*masks, reduce(np.bitwise_xor, masks)], integers).min()
+    return reduce(lax.bitwise_xor, [*masks, reduce(np.bitwise_xor, masks)], integers)
+
+
+def _as_vector(x: Array) -> Array:
+    return x if len(x) > LANES else bits(_vectorised(bits(x)), "float")
+
+
+def _least(integers: Array) -> Array:
+    return _vectorised(integers).min()
 
 
 @_traced_once
@@ -113,9 +121,8 @@ def _two_least(offers: Array) -> tuple[Array, Array, Array]:
 
 
 def _relabel(changed: Array, label: Array, labels: Array) -> Array:
-    """A `where` in disguise: jax 0.10 makes the plain one a masked store, which is slow on AMD."""
-    ones = changed.astype(INT)
-    return jnp.maximum(labels | -ones, label | (ones - 1))
+    """The maximum changes nothing. A plain `where` becomes a masked store, slow on older AMD."""
+    return jnp.maximum(jnp.where(changed, label, labels), INT(-1))
 
 
 def lanes(width: int, dtype: Any) -> Lanes:
@@ -134,6 +141,7 @@ def lanes(width: int, dtype: Any) -> Lanes:
         key=bits,
         unkey=partial(lax.bitcast_convert_type, new_dtype=dtype),
         relabel=_relabel,
+        as_vector=_as_vector,
     )
 
 

@@ -25,7 +25,7 @@ def column_minima(problem: Problem, rows: Int32[Array, ""], against: Duals | Non
         costs = problem.load_row(problem.queued(place))
         if against is not None:
             costs = costs - problem.lanes.min(costs - against)
-        return jnp.where(costs < least, costs, least)
+        return problem.lanes.as_vector(jnp.where(costs < least, costs, least))
 
     return finite(fold_range(rows, lower, problem.full(np.inf)))
 
@@ -34,7 +34,7 @@ def centred_minima(problem: Problem) -> Duals:
     """Column minima once row and column offsets are out, as between two distant clouds."""
 
     def add(place: Array, total: Duals) -> Duals:
-        return total + finite(problem.load_row(problem.queued(place)))
+        return problem.lanes.as_vector(total + finite(problem.load_row(problem.queued(place))))
 
     means = fold_range(problem.rows, add, problem.full(0)) / problem.real(problem.rows)
     return column_minima(problem, problem.rows, means)
