@@ -52,6 +52,8 @@ def map_problems(solve: Callable, args: tuple, batch_ndim: int) -> Any:
 
 def _map(solve: Callable, batch: Any) -> Any:
     """Loops in lockstep all wait for the slowest, which only an accelerator's width repays."""
+    if len(jax.tree.leaves(batch)[0]) == 1:  # A loop would copy its results.
+        return jax.tree.map(lambda x: x[None], solve(jax.tree.map(lambda x: x[0], batch)))
     return by_platform(lambda batch: lax.map(solve, batch), jax.vmap(solve), batch)
 
 

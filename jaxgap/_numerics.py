@@ -1,5 +1,6 @@
 """Arithmetic that stays finite and keeps its digits."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,9 +22,13 @@ def log_mass(mass: Array) -> Array:
     return jnp.log(jnp.where(mass > 0, mass, 1))
 
 
+def full_precision() -> str | None:
+    """Accelerators would round float32 to ten bits. A CPU never does, but is slower if asked."""
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
 def product(left: Array, right: Array) -> Array:
-    """A matrix product at full precision: accelerators would round float32 to ten bits."""
-    return jnp.matmul(left, right, precision="highest")
+    return jnp.matmul(left, right, precision=full_precision())
 
 
 def power_of_two(sizes: Array) -> Array:

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._batching import map_problems
+from jaxgap._numerics import full_precision
 from jaxgap._transport.additive import additive_part
 
 # Features are made and summed this many numbers at a time.
@@ -27,10 +28,10 @@ ColumnSums = Float[Array, "g m p"]
 
 
 def contract(subscripts: str, *operands: Array) -> Array:
-    """`einsum` at full precision: accelerators would round float32 to ten bits."""
+    """`einsum` at full precision."""
     # XLA's CPU back end would fuse the product with its neighbours, and run three times slower.
     operands = lax.optimization_barrier(operands)
-    return lax.optimization_barrier(jnp.einsum(subscripts, *operands, precision="highest"))
+    return lax.optimization_barrier(jnp.einsum(subscripts, *operands, precision=full_precision()))
 
 
 class Features(eqx.Module):

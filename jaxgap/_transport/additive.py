@@ -16,13 +16,6 @@ from jaxgap._numerics import divide, product
 _ALWAYS_FACTORISE = 160
 
 
-def across(table: Float[Array, "n m"], weights: Float[Array, "m *k"]) -> Float[Array, "n *k"]:
-    """`table @ weights`. For one vector, XLA's CPU back end sums eight times quicker."""
-    if weights.size > len(weights):
-        return product(table, weights)
-    return jnp.sum(table * weights.reshape(1, -1), axis=1).reshape(len(table), *weights.shape[1:])
-
-
 def down(weights: Float[Array, "n *k"], table: Float[Array, "n m"]) -> Float[Array, "m *k"]:
     """`table.T @ weights`, without moving the table."""
     return product(weights.T, table).T
@@ -62,7 +55,7 @@ def additive_part(
         system = plan, row_mass, column_mass, rest, damping
         guess, solved = _solve_by_iterating(*system, tolerance, budget)
         v = lax.cond(solved, lambda: guess, factorised)
-    return row_means - divide(across(plan, v), row_mass), v
+    return row_means - divide(product(plan, v), row_mass), v
 
 
 def remove_margins(
@@ -114,7 +107,7 @@ def _solve_by_iterating(
 
     def step(state: tuple) -> tuple:
         v, residual, direction, error, count = state
-        through = down(divide(across(plan, divide(direction, root)), row_mass), plan)
+        through = down(divide(product(plan, divide(direction, root)), row_mass), plan)
         image = (1 + damping) * direction - divide(through, root)
         length = jnp.where(error > goal, divide(error, squares(direction, image)), 0)
         residual = residual - length * image

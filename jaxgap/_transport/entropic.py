@@ -3,6 +3,7 @@
 The margins `a` and `b` each sum to one here. The value is `<cost, plan> + epsilon KL(plan, ab)`.
 """
 
+import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxgap._batching import map_problems
 from jaxgap._envelope import envelope
 from jaxgap._inputs import as_floats, as_numbers, is_traced
 from jaxgap._loops import while_loop
-from jaxgap._numerics import finite, log_mass
+from jaxgap._numerics import finite, log_mass, product
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status
 from jaxgap._transport.additive import additive_part
@@ -104,9 +105,14 @@ def _solve(cost: Array, a: Array, b: Array, epsilon: Array) -> EntropicPlan:
     scaled = anneal(cost, a, b, epsilon, _sinkhorn)
     log_density = scaled.log_plan - log_mass(a)[:, None] - log_mass(b)[None]
     column_duals = jnp.where(b > 0, epsilon * (scaled.potentials - log_mass(b)), 0)
-    heaviest = jnp.arange(len(a)), jnp.argmax(scaled.log_plan, axis=1)
-    row_duals = cost[heaviest] + epsilon * log_density[heaviest] - column_duals[heaviest[1]]
-    infeasible = ~scaled.converged & _starves(jnp.isfinite(cost), a, b, scaled.log_plan)
+    # Any cell would give a row's dual, and its heaviest do so with the least rounding.
+    heavy = scaled.log_plan >= log_mass(a)[:, None] - math.log(2 * len(b))
+    row_duals = jnp.where(heavy, cost + epsilon * log_density - column_duals[None], -jnp.inf).max(1)
+    infeasible = lax.cond(
+        scaled.converged,
+        lambda: ~scaled.converged,
+        lambda: ~scaled.converged & _starves(jnp.isfinite(cost), a, b, scaled.log_plan),
+    )
     return EntropicPlan(log_density, finite(row_duals), column_duals, scaled.converged, infeasible)
 
 
@@ -118,22 +124,30 @@ def _sinkhorn(scores: Array, a: Array, b: Array) -> Array:
         from ott.problems.linear.linear_problem import LinearProblem
         from ott.solvers.linear.sinkhorn import Sinkhorn, SinkhornState
 
+    # The scores are flat, with a zero in each row and column, so they need no logarithms.
+    kernel = jnp.exp(scores)
+
+    class FixedKernel(Geometry):
+        def apply_kernel(self, vec: Array, eps: Any = None, axis: int = 0) -> Array:
+            """ott's own raises the kernel to a power each time, in case epsilon has moved."""
+            return product(kernel, vec) if axis == 1 else product(vec, kernel)
+
     # Epsilon is explicit, since ott's default moves with the cost.
-    problem = LinearProblem(Geometry(-scores, epsilon=1.0), a, b)
+    problem = LinearProblem(FixedKernel(kernel_matrix=kernel, epsilon=1.0), a, b)
 
     def sweep(state: tuple) -> tuple:
         before, _, count = state
-        after = Sinkhorn().lse_step(problem, SinkhornState(before), count).potentials
-        after = tuple(finite(side).astype(scores.dtype) for side in after)
-        return after, jnp.abs(after[1] - before[1]).max(), count + 1
+        after = Sinkhorn(lse_mode=False).kernel_step(problem, SinkhornState(before), count)
+        after = tuple(finite(side).astype(scores.dtype) for side in after.potentials)
+        return after, jnp.abs(log_mass(after[1]) - log_mass(before[1])).max(), count + 1
 
     # ott's own loop does not trace inside `shard_map`.
-    (_, potentials), _, _ = while_loop(
+    (_, scalings), _, _ = while_loop(
         lambda state: (state[1] > 0.1) & (state[2] < _MAX_SWEEPS),
         sweep,
-        ((log_mass(a), log_mass(b)), jnp.ones((), scores.dtype), 0),
+        ((a, b), jnp.ones((), scores.dtype), 0),
     )
-    return potentials
+    return log_mass(scalings)
 
 
 def _starves(allowed: Array, a: Array, b: Array, log_plan: Array) -> Array:
@@ -160,11 +174,13 @@ def _follow(found: EntropicPlan, cost: Array, a: Array, b: Array, epsilon: Array
     scores = jnp.where(live, found.log_density + slope_only(scores), scores)
     scores = jnp.where(allowed, scores, -jnp.inf)
 
-    def shifted(shifts: tuple[Array, Array]) -> EntropicPlan:
-        u, v = shifts
-        # The conditions say nothing where there is no mass: take the limit of a small mass.
+    def filled(u: Array, v: Array) -> tuple[Array, Array]:
+        """The conditions say nothing where there is no mass: take the limit of a small mass."""
         u = jnp.where(a > 0, u, -_log_mean_exp(scores + v[None], b))
-        v = jnp.where(b > 0, v, -_log_mean_exp(scores.T + u[None], a))
+        return u, jnp.where(b > 0, v, -_log_mean_exp(scores.T + u[None], a))
+
+    def shifted(shifts: tuple[Array, Array]) -> EntropicPlan:
+        u, v = lax.cond((a > 0).all() & (b > 0).all(), lambda *same: same, filled, *shifts)
         log_density = scores + u[:, None] + v[None]
         return found._replace(
             log_density=jnp.where(live, log_density, jnp.minimum(log_density, jnp.log(dear))),

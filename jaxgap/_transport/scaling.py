@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._loops import while_loop
 from jaxgap._numerics import divide, finite, log_mass, product
-from jaxgap._transport.additive import across, additive_part
+from jaxgap._transport.additive import additive_part
 from jaxgap._transport.observation import Observation
 
 _MAX_STEPS, _MAX_SWEEPS = 200, 60
@@ -23,6 +23,7 @@ _MAX_STEPS, _MAX_SWEEPS = 200, 60
 _REACH = 20.0
 _STEP_LENGTHS = 0.5 ** np.arange(8)
 _COOLING = 3.0
+_SAMPLED_ROWS = 128
 
 
 class Scaled(NamedTuple):
@@ -50,7 +51,7 @@ def rescale(
         # A longer move may have raised cells that the kernel had lost to underflow.
         error = jnp.where(jnp.ptp(move) > 2 * _REACH, jnp.inf, error)
         # Absorbing each move keeps the next one small, so the margins can reach full precision.
-        log_kernel = log_kernel + move[None] - log_mass(across(kernel, jnp.exp(move)))[:, None]
+        log_kernel = log_kernel + move[None] - log_mass(product(kernel, jnp.exp(move)))[:, None]
         return log_kernel, potentials + move, jnp.exp(log_kernel), error, count + 1
 
     # With a peak of 1 in every row and column, no sum of the kernel underflows.
@@ -77,7 +78,7 @@ def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> 
 
     def step(state: tuple) -> tuple:
         _, move, last_error, _, count = state
-        received = product(divide(a, across(kernel, jnp.exp(move))), kernel)
+        received = product(divide(a, product(kernel, jnp.exp(move))), kernel)
         following = jnp.clip(log_mass(b) - log_mass(received), -2 * _REACH, 2 * _REACH)
         error = _error(received * jnp.exp(move), b)
         going = (count < 2) | ((error < 0.9 * last_error) & (count < _MAX_SWEEPS))
@@ -122,9 +123,10 @@ def anneal(
     column_floors = finite(cost.min(axis=0))
     scores = (column_floors[None] - cost) / epsilon
     # A geometric mean, without the huge costs that stand for forbidden cells.
-    counted = scores > -100 / jnp.finfo(a.dtype).eps
-    sizes = jnp.log1p(jnp.where(counted, -scores, 0))
-    spread = jnp.expm1(divide(sizes.sum(), counted.sum().astype(a.dtype)))
+    sample = _some_rows(scores, a > 0)
+    counted = sample > -100 / jnp.finfo(a.dtype).eps
+    sizes = jnp.log1p(jnp.where(counted, -sample, 0))
+    spread = jnp.expm1(divide(sizes.sum(), counted.sum(dtype=a.dtype)))
     stages = jnp.ceil(jnp.log(jnp.maximum(spread / 6, 1)) / math.log(_COOLING))
     potentials = log_mass(b) if start is None else start(scores / _COOLING**stages, a, b)
 
@@ -135,8 +137,8 @@ def anneal(
         duals = last.potentials - log_mass(b)
         guess = (duals - product(b, duals)) * jnp.where(remaining < stages, _COOLING, 1)
         guess = guess + log_mass(b)
-        # Potentials that meet in a row are close, so their differences keep the scores' digits.
-        best = guess[jnp.argmax(flattened + guess[None], axis=1)]
+        # Taking each row's level off the potentials first keeps the scores' digits.
+        best = finite(jnp.max(flattened + guess[None], axis=1))
         scaled = rescale(flattened + (guess[None] - best[:, None]), a, b)
         return scaled._replace(potentials=guess + scaled.potentials), remaining - 1
 
@@ -146,6 +148,15 @@ def anneal(
         (Scaled(scores, potentials, jnp.isfinite(stages)), stages),
     )
     return scaled._replace(potentials=scaled.potentials + column_floors / epsilon)
+
+
+def _some_rows(table: Float[Array, "n m"], live: Bool[Array, " n"]) -> Float[Array, "k m"]:
+    """An even sample of the live rows."""
+    if len(table) <= _SAMPLED_ROWS:
+        return table
+    ranks = jnp.cumsum(live, dtype="int32")
+    wanted = jnp.arange(_SAMPLED_ROWS, dtype="int32") * ranks[-1] // _SAMPLED_ROWS
+    return table[jnp.sum(ranks[None] <= wanted[:, None], axis=1)]
 
 
 def chance_plan(observed: Observation) -> Float[Array, "n m"]:
