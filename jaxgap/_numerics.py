@@ -36,6 +36,14 @@ def power_of_two(sizes: Array) -> Array:
     return jnp.ldexp(jnp.ones_like(sizes), jnp.frexp(sizes)[1])
 
 
+def symmetric(triangle: Float[Array, " p"]) -> Float[Array, "d d"]:
+    """The symmetric matrix with this upper triangle."""
+    size = int(np.sqrt(2 * len(triangle)))
+    position = np.zeros((size, size), int)
+    position[np.triu_indices(size)] = np.arange(len(triangle))
+    return triangle[np.maximum(position, position.T)]
+
+
 def least_precise(dtype: DTypeLike) -> float:
     """Below this size, the difference of two numbers may underflow to zero."""
     return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)

@@ -1,6 +1,7 @@
 """A linear cost model seen as a vector of parameters, and the features that go with them."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,8 +13,14 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
 from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored, contract
 from jaxgap._learning.result import parameter_names
-from jaxgap._numerics import divide, finite, power_of_two
-from jaxgap._transport.costs import BilinearCost, MahalanobisCost, pair_cost
+from jaxgap._numerics import divide, finite, power_of_two, symmetric
+from jaxgap._transport.costs import (
+    BilinearCost,
+    DiagonalCost,
+    MahalanobisCost,
+    Quadratic,
+    pair_cost,
+)
 from jaxgap._transport.observation import Observation
 from jaxgap._transport.tables import Flows, clusters_of
 
@@ -41,19 +48,12 @@ def vector_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
     return tuple(names[entry] for entry in vector_entries(cost))
 
 
-def symmetric(triangle: Float[Array, " p"]) -> Float[Array, "d d"]:
-    """The symmetric matrix with this upper triangle."""
-    size = int(np.sqrt(2 * len(triangle)))
-    position = np.zeros((size, size), int)
-    position[np.triu_indices(size)] = np.arange(len(triangle))
-    return triangle[np.maximum(position, position.T)]
-
-
 def cost_features(cost: Linear, observed: Observation, cells: Bool[Array, "g n m"]) -> Features:
     """The features of g observations, in the form that is quickest to sum."""
     vector = to_vector(cost)
     if isinstance(observed, Flows):
-        return Stored(cells, jnp.where(cells[..., None], observed.features, 0).astype(vector.dtype))
+        table = jnp.moveaxis(observed.features, -1, 0).astype(vector.dtype)
+        return Stored(cells, jnp.where(cells[None], table, 0))
     x, y = _clouds(cost, observed, vector.dtype)
     # Products are far quicker, but lose digits that a small table can afford to keep.
     large = cells.size * vector.size > BLOCK_ENTRIES
@@ -72,6 +72,8 @@ def swap_features(cost: Linear, pairs: Observation, cells: Bool[Array, "g n n"])
     """The features of the cost of exchanging the partners of pairs i and j."""
     vector = to_vector(cost)
     clouds = _clouds(cost, pairs, vector.dtype)
+    if isinstance(cost, Quadratic):
+        return _from_source(Partial(_swapped_products, _factors(cost, *clouds)), cells, vector)
     return _from_source(Partial(_swap_features, cost, *clouds), cells, vector)
 
 
@@ -112,24 +114,49 @@ def _from_source(source: Partial, cells: Array, vector: Array) -> Features:
 
 def _no_offsets(cells: Array, vector: Array) -> tuple[Array, Array]:
     groups, n, m = cells.shape
-    return tuple(jnp.zeros((groups, size, len(vector)), vector.dtype) for size in (n, m))  # pyright: ignore[reportReturnType]
+    u, v = (jnp.zeros((groups, size, len(vector)), vector.dtype) for size in (n, m))
+    return u, v
 
 
 def _pair_features(cost: Linear, x: Array, y: Array) -> Float[Array, " p"]:
     return jax.grad(lambda vector: pair_cost(from_vector(cost, vector), x, y))(to_vector(cost))
 
 
-def _cell_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "g b m p"]:
-    row = jax.vmap(partial(_pair_features, cost), (None, 0))
-    return jax.vmap(jax.vmap(row, (0, None)))(x[:, rows], y)
+def _over_cells(features: Callable) -> Callable:
+    """From a function of one row's and one column's data to one that gives a block."""
+    return jax.vmap(jax.vmap(jax.vmap(features, (None, 0), 1), (0, None), 1), 0, 1)
 
 
-def _swap_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "g b n p"]:
+def _cell_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "p g b m"]:
+    return _over_cells(partial(_pair_features, cost))(x[:, rows], y)
+
+
+def _swap_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "p g b n"]:
     features = partial(_pair_features, cost)
 
     def swap(one: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
         (x, y), (other_x, other_y) = one, other
         return (features(x, other_y) - features(*one)) + (features(other_x, y) - features(*other))
 
-    row = jax.vmap(swap, (None, 0))
-    return jax.vmap(jax.vmap(row, (0, None)))((x[:, rows], y[:, rows]), (x, y))
+    return _over_cells(swap)((x[:, rows], y[:, rows]), (x, y))
+
+
+def _factors(cost: Quadratic, x: Array, y: Array) -> list[tuple[Array, Array]]:
+    """Pairs of shape (p, g, n) whose products add up to minus the features, up to u(x) + v(y)."""
+    x, y, entries = jnp.moveaxis(x, -1, 0), jnp.moveaxis(y, -1, 0), vector_entries(cost)
+    if isinstance(cost, DiagonalCost):
+        return [(x, y)]
+    rows, columns = np.divmod(entries, len(y))
+    if isinstance(cost, BilinearCost):
+        return [(x[rows], y[columns])]
+    mirrored = jnp.where((rows != columns)[:, None, None], x[columns], 0)
+    return [(x[rows], y[columns]), (mirrored, y[rows])]
+
+
+def _swapped_products(factors: list[tuple[Array, Array]], rows: Any) -> Float[Array, "p g b n"]:
+    """`_swap_features` in closed form, which is several times quicker."""
+
+    def apart(side: Array) -> Array:
+        return side[:, :, rows, None] - side[:, :, None]
+
+    return reduce(jnp.add, (apart(of_x) * apart(of_y) for of_x, of_y in factors))

@@ -12,15 +12,19 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._batching import map_problems
-from jaxgap._numerics import full_precision
+from jaxgap._numerics import full_precision, symmetric
+from jaxgap._sweep import sweep
 from jaxgap._transport.additive import additive_part
 
 # Features are made and summed this many numbers at a time.
 BLOCK_ENTRIES = 2**21
+# For so few features, a matrix product is several times slower than one pass over the cells.
+_MOST_SWEPT = 4
 
 Cells = Float[Array, "g n m"]
 RowSums = Float[Array, "g n p"]
@@ -63,13 +67,13 @@ class Features(eqx.Module):
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         """The weighted sum of the outer products."""
 
+    @abc.abstractmethod
+    def total(self, weights: Cells) -> Float[Array, " p"]:
+        """The weighted sum over all cells."""
+
     def rounding(self, weights: Cells) -> Float[Array, " p"] | float:
         """How much cancellation may have changed the diagonal of `gram`."""
         return 0.0
-
-    def total(self, weights: Cells) -> Float[Array, " p"]:
-        """The weighted sum over all cells."""
-        return self.sums(weights)[0].sum(axis=(0, 1))
 
     def without_margins(self, plan: Cells, tolerance: float = 0.0) -> Self:
         """The features less their best u_i + v_j, in least squares weighted with `plan`."""
@@ -78,10 +82,10 @@ class Features(eqx.Module):
 
 
 class Blockwise(Features):
-    """Features that can be had a few rows at a time."""
+    """Features that can be had cell by cell. Their own axis leads, so that sums run along rows."""
 
     @abc.abstractmethod
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
         """The features of these rows."""
 
     def reduce(self, visit: Callable, table: Any, combine: Callable = jnp.add) -> tuple[Any, Any]:
@@ -113,57 +117,79 @@ class Blockwise(Features):
 
     def peaks(self) -> Float[Array, " p"]:
         def visit(block: Array, _: None) -> tuple[None, Array]:
-            return None, jnp.abs(block).max(axis=(0, 1, 2))
+            return None, jnp.abs(block).reshape(len(block), -1).max(axis=1)
 
         return self.reduce(visit, None, jnp.maximum)[1]
 
     def dot(self, direction: Float[Array, " p"]) -> Cells:
-        return self.reduce(lambda b, _: (contract("gnmp,p->gnm", b, direction), None), None)[0]
+        return self.reduce(lambda b, _: (contract("p,pgnm->gnm", direction, b), None), None)[0]
 
     def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
         def visit(block: Array, weights: Array) -> tuple[Array, Array]:
-            weighted = weights[..., None] * block
-            return weighted.sum(axis=2), weighted.sum(axis=1)
+            weighted = weights[None] * block
+            return jnp.moveaxis(weighted.sum(axis=3), 0, -1), jnp.moveaxis(
+                weighted.sum(axis=2), 0, -1
+            )
 
         return self.reduce(visit, weights)
 
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         def visit(block: Array, weights: Array) -> tuple[None, Array]:
-            return None, contract("gnmp,gnmq->pq", weights[..., None] * block, block)
+            # Fused with the reshape, the block would be made by a division for every entry.
+            flat = lax.optimization_barrier(block).reshape(len(block), -1)
+            if len(flat) > _MOST_SWEPT:
+                return None, contract("pc,qc->pq", weights.reshape(1, -1) * flat, flat)
+            pairs = list(zip(*np.triu_indices(len(flat)), strict=True))
+
+            def terms(weights: Array, *rows: Array) -> list[Array]:
+                return [weights * rows[i] * rows[j] for i, j in pairs]
+
+            return None, symmetric(
+                jnp.stack(sweep("sum " * len(pairs), terms, weights.ravel(), *flat))
+            )
 
         return self.reduce(visit, weights)[1]
+
+    def total(self, weights: Cells) -> Float[Array, " p"]:
+        def visit(block: Array, weights: Array) -> tuple[None, Array]:
+            return None, jnp.sum(weights[None] * block, axis=3).sum(axis=(1, 2))
+
+        return self.reduce(visit, weights)[1]
+
+
+def _without(block: Array, u: RowSums, v: ColumnSums, cells: Array) -> Array:
+    u, v = jnp.moveaxis(u, -1, 0), jnp.moveaxis(v, -1, 0)
+    return jnp.where(cells[None], block - u[..., None] - v[:, :, None], 0)
 
 
 class Stored(Blockwise):
     """Features held as one table."""
 
     cells: Bool[Array, "g n m"]
-    table: Float[Array, "g n m p"]
+    table: Float[Array, "p g n m"]
 
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
-        return self.table[:, rows]
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
+        return self.table[:, :, rows]
 
     def scaled(self, factors: Float[Array, " p"]) -> "Stored":
-        return Stored(self.cells, self.table * factors[None, None, None])
+        return Stored(self.cells, self.table * factors[:, None, None, None])
 
     def less(self, u: RowSums, v: ColumnSums) -> "Stored":
-        rest = self.table - u[:, :, None] - v[:, None]
-        return Stored(self.cells, jnp.where(self.cells[..., None], rest, 0))
+        return Stored(self.cells, _without(self.table, u, v, self.cells))
 
 
 class Computed(Blockwise):
     """The features `factors * source(rows) - u[i] - v[j]`, made afresh when they are needed."""
 
     cells: Bool[Array, "g n m"]
-    source: Callable[[Any], Float[Array, "g b m p"]]
+    source: Callable[[Any], Float[Array, "p g b m"]]
     factors: Float[Array, " p"]
     u: RowSums
     v: ColumnSums
 
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "g b m p"]:
-        scaled = self.source(rows) * self.factors[None, None, None]
-        rest = scaled - self.u[:, rows, None] - self.v[:, None]
-        return jnp.where(self.cells[:, rows, :, None], rest, 0)
+    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
+        scaled = self.source(rows) * self.factors[:, None, None, None]
+        return _without(scaled, self.u[:, rows], self.v, self.cells[:, rows])
 
     def scaled(self, factors: Float[Array, " p"]) -> "Computed":
         u, v = self.u * factors[None, None], self.v * factors[None, None]
@@ -231,4 +257,5 @@ class Products(Features):
     def _product_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
         rows = self.x[..., None] * contract("gnm,gme->gne", weights, self.y)[..., None, :]
         columns = contract("gnm,gnd->gmd", weights, self.x)[..., None] * self.y[..., None, :]
-        return tuple(contract("gnde,dep->gnp", side, self.basis) for side in (rows, columns))  # pyright: ignore[reportReturnType]
+        rows, columns = (contract("gnde,dep->gnp", side, self.basis) for side in (rows, columns))
+        return rows, columns

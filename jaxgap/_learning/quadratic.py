@@ -7,9 +7,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.constraints import project_metric
-from jaxgap._learning.design import symmetric
 from jaxgap._loops import while_loop
-from jaxgap._numerics import product
+from jaxgap._numerics import product, symmetric
 from jaxgap._transport.costs import MahalanobisCost
 
 _MAX_STEPS = 10_000

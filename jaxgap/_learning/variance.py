@@ -92,8 +92,8 @@ def _clustered(expansion: Expansion, clusters: Array) -> tuple[Array, Array]:
     """The gradient's variance if only cells of one cluster are correlated; and their number."""
     features, clusters = expansion.features, clusters.ravel()
     assert isinstance(features, Blockwise)
-    scores = expansion.slopes[..., None] * features.block(slice(None))
-    totals = jax.ops.segment_sum(scores.reshape(clusters.size, -1), clusters, clusters.size)
+    scores = expansion.slopes[None] * features.block(slice(None))
+    totals = jax.ops.segment_sum(scores.reshape(-1, clusters.size).T, clusters, clusters.size)
     count = jnp.zeros(clusters.size, bool).at[clusters].max(features.cells.ravel()).sum()
     # The totals sum to zero at the estimate, which costs one cluster's worth of information.
     return product(totals.T, totals) * (1 + 1 / (count - 1).astype(totals.dtype)), count
