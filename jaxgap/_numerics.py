@@ -22,6 +22,11 @@ def log_mass(mass: Array) -> Array:
     return jnp.log(jnp.where(mass > 0, mass, 1))
 
 
+def highest(values: Array) -> Array:
+    """The maximum, and infinity if any is NaN, which `max` passes over on jax 0.10."""
+    return jnp.where(jnp.isnan(values), np.inf, values).max()
+
+
 def full_precision() -> str | None:
     """Accelerators would round float32 to ten bits. A CPU never does, but is slower if asked."""
     return None if jax.default_backend() == "cpu" else "highest"

@@ -170,3 +170,26 @@ def test_a_failed_problem_spares_its_neighbours():
     values, gradient = with_gradient(loss, scores, np.array([0, 0]), "logistic")
     np.testing.assert_allclose(values, [np.log(2), np.nan], rtol=1e-6)
     np.testing.assert_allclose(gradient, [[-0.5, 0.5], [0, 0]])
+
+
+def test_one_nan_among_many_scores_is_noticed():
+    scores = np.zeros((200, 100))
+    scores[7, 3] = np.nan
+    losses = jg.fenchel_young_loss(scores, np.zeros(200, int), "perceptron", throw=False)
+    assert np.flatnonzero(losses).tolist() == [7] and np.isnan(losses[7])
+
+
+@pytest.mark.parametrize("name", ["perceptron", "logistic"])
+def test_a_class_and_its_indicator_give_the_same_derivatives(name):
+    def derivatives(observed):
+        def total(scores):
+            return jg.fenchel_young_loss(scores, observed, name).sum()
+
+        return jax.jit(lambda: jax.jvp(jax.value_and_grad(total), (scores,), (SOFT,)))()
+
+    # The first problem's class ties for the highest score.
+    scores = SCORES.copy()
+    scores[0, LABELS[0]] = scores[0, LABELS[0] - 1] = 9
+    both = (jax.tree.leaves(derivatives(observed)) for observed in (LABELS, np.eye(5)[LABELS]))
+    for found, expected in zip(*both, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

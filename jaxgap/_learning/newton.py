@@ -14,7 +14,6 @@ from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
 from jaxgap._numerics import product
 from jaxgap._slopes import slope_only
-from jaxgap._sweep import sweep
 
 # A step raises no logit further than this above zero: the quadratic model knows nothing of there.
 _CEILING = 100.0
@@ -141,8 +140,9 @@ class NewtonLoss(eqx.Module):
             lambda: self._judge(search, expansion.curvatures),
             lambda: (jnp.array(False), jnp.int32(0)),
         )
-        (rise,) = sweep("max", _share_of_headroom, change.ravel(), logits.ravel())
-        fraction = 1 / jnp.maximum(rise, 1)
+        # Fused into the reduction, the division is five times slower on a CPU.
+        rises = lax.optimization_barrier(change / (_CEILING - jnp.minimum(logits, 0)))
+        fraction = 1 / jnp.maximum(rises.max(), 1)
         return search._replace(
             target=jnp.where(fraction < 1, point + fraction * step, target),
             change=fraction * change,
@@ -172,10 +172,6 @@ class NewtonLoss(eqx.Module):
         held = (restraints.l1 > 0) | (restraints.ridge > 0)
         held |= jnp.isfinite(jnp.where(step > 0, restraints.upper, restraints.lower))
         return jnp.abs(jnp.where(held, step, 0)).max() <= 1e-3 * jnp.abs(step).max()
-
-
-def _share_of_headroom(change: Array, logits: Array) -> tuple[Array]:
-    return (change / (_CEILING - jnp.minimum(logits, 0)),)
 
 
 def _only_empties(change: Cells, curvatures: Cells, occupied: Array) -> Bool[Array, ""]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._broadcast import broadcast
@@ -14,7 +15,7 @@ from jaxgap._inputs import as_floats, as_numbers
 from jaxgap._labels import check_label_order
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
-from jaxgap._numerics import finite
+from jaxgap._numerics import finite, highest
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import sweep
 
@@ -110,13 +111,28 @@ def _check_shapes(scores: Array, observed: Any, axes: int) -> None:
 @jax.jit(static_argnums=0)
 def _named_losses(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
     if observed.ndim < scores.ndim:
+        if READY_MADE[name].conjugate is not None:
+            return broadcast(partial(_loss_of_class, name), [1, 0], scores, observed.astype(int))
         observed = jax.nn.one_hot(observed.astype(int), scores.shape[-1], dtype=scores.dtype)
     core_ndims = [READY_MADE[name].axes] * 2
     return broadcast(partial(_named_loss, name), core_ndims, scores, observed.astype(scores.dtype))
 
 
+def _loss_of_class(name: str, scores: Array, label: Array) -> tuple[Array, list[Check]]:
+    """A single class has no penalty and no sum to check, which spares most passes."""
+    *_, smooth, conjugate = READY_MADE[name]
+    assert conjugate is not None
+    top, own = highest(lax.stop_gradient(scores)), scores[label]
+    checks = _checks((label >= 0) & (label < len(scores)), (top < jnp.inf) & (own > -jnp.inf), 1)
+    status = status_of(checks)
+    scores, own = (jnp.where(status == Status.OK, part - top, 0) for part in (scores, own))
+    return nan_unless_ok(
+        win_ties(conjugate(scores) - own, jnp.zeros_like(top), smooth), status
+    ), checks
+
+
 def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
-    penalty, argmax, axes, smooth = READY_MADE[name]
+    penalty, argmax, axes, smooth, _ = READY_MADE[name]
     scores, observed, checks = _prepared(scores, observed, axes)
 
     def gap(z: Array) -> Array:
@@ -144,13 +160,16 @@ def _prepared(scores: Array, observed: Array, axes: int) -> tuple[Array, Array, 
         feasible &= jnp.all(jnp.abs(mass - 1) <= _SUM_TOLERANCE)
         usable &= jnp.all(top < jnp.inf)
         scores, observed = (scores - finite(top)[..., None]).T, observed.T
-    checks = [
-        Check(~feasible, Status.INFEASIBLE, _INFEASIBLE[axes]),
-        Check(~usable, Status.INVALID_INPUT, _BAD_SCORES),
-    ]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
     return (
         jnp.where(feasible & usable, scores, 0),
         jnp.where(feasible & usable, observed, 0),
-        checks,
+        _checks(feasible, usable, axes),
     )
+
+
+def _checks(feasible: Array, usable: Array, axes: int) -> list[Check]:
+    return [
+        Check(~feasible, Status.INFEASIBLE, _INFEASIBLE[axes]),
+        Check(~usable, Status.INVALID_INPUT, _BAD_SCORES),
+    ]

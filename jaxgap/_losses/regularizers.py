@@ -7,11 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxgap._assignment.match import match
 from jaxgap._envelope import Motion
 from jaxgap._numerics import log_mass
+from jaxgap._slopes import slope_only
 from jaxgap._status import Status
 from jaxgap._transport.entropic import entropic_plan
 
@@ -45,6 +47,8 @@ class ReadyMade(NamedTuple):
     argmax: Callable[[Array], Array]
     axes: int
     smooth: bool
+    # The best regularised score in closed form, for scores whose highest is zero.
+    conjugate: Callable[[Array], Array] | None = None
 
 
 def _negative_entropy(z: Array) -> Array:
@@ -53,6 +57,15 @@ def _negative_entropy(z: Array) -> Array:
 
 def _best_class(scores: Float[Array, " k"]) -> Float[Array, " k"]:
     return jax.nn.one_hot(scores.argmax(), len(scores), dtype=scores.dtype)
+
+
+def _top_score(scores: Float[Array, " k"]) -> Float[Array, ""]:
+    return slope_only(scores.max())
+
+
+def _log_sum_exp(scores: Float[Array, " k"]) -> Float[Array, ""]:
+    # Fused into the sum, the exponential is four times slower on a CPU.
+    return jnp.log(lax.optimization_barrier(jnp.exp(scores)).sum())
 
 
 def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
@@ -73,8 +86,12 @@ def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 READY_MADE = {
-    "perceptron": ReadyMade(jnp.zeros_like, _best_class, axes=1, smooth=False),
-    "logistic": ReadyMade(_negative_entropy, jax.nn.softmax, axes=1, smooth=True),
+    "perceptron": ReadyMade(
+        jnp.zeros_like, _best_class, axes=1, smooth=False, conjugate=_top_score
+    ),
+    "logistic": ReadyMade(
+        _negative_entropy, jax.nn.softmax, axes=1, smooth=True, conjugate=_log_sum_exp
+    ),
     "sparsemax": ReadyMade(lambda z: z * z / 2, _sparsemax, axes=1, smooth=True),
     "assignment": ReadyMade(jnp.zeros_like, _best_assignment, axes=2, smooth=False),
     "entropic_assignment": ReadyMade(_negative_entropy, _soft_assignment, axes=2, smooth=True),

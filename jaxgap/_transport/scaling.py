@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._loops import while_loop
-from jaxgap._numerics import divide, finite, log_mass, product
+from jaxgap._numerics import divide, finite, highest, log_mass, product
 from jaxgap._transport.additive import additive_part
 from jaxgap._transport.observation import Observation
 
@@ -70,7 +70,7 @@ def rescale(
 def _error(arriving: Array, b: Array) -> Array:
     """The worst relative miss of a column, leaving aside masses near underflow."""
     limits = jnp.finfo(b.dtype)
-    return jnp.max(jnp.abs(arriving - b) / (b + limits.tiny / limits.eps**2))
+    return highest(jnp.abs(arriving - b) / (b + limits.tiny / limits.eps**2))
 
 
 def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> tuple[Array, Array]:
