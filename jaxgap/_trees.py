@@ -1,7 +1,8 @@
 """Pytrees as users write them: dictionaries, modules, lists of numbers and plain floats."""
 
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,6 +11,8 @@ from equinox.internal import nondifferentiable
 from jaxtyping import PyTree
 
 from jaxgap._inputs import as_floats, as_numbers, is_traced
+
+Result = TypeVar("Result")
 
 
 def as_parameters(params: Any) -> PyTree:
@@ -30,6 +33,16 @@ def as_data(name: str, data: Any) -> PyTree:
         return jnp.asarray(as_numbers(name, leaf))
 
     return jax.tree.map(convert, data, is_leaf=_is_whole)
+
+
+def quick_jit(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`eqx.filter_jit` for a function that returns arrays, by the quicker `jax.jit` if it can."""
+    plain, filtered = jax.jit(function), eqx.filter_jit(function)
+
+    def call(*args: Any) -> Result:
+        return (plain if all(map(eqx.is_array, jax.tree.leaves(args))) else filtered)(*args)
+
+    return call
 
 
 def refuse_derivatives(tree: PyTree, message: str) -> PyTree:

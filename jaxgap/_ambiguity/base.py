@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
@@ -17,6 +16,7 @@ from jaxgap._labels import Labels, check_label_order
 from jaxgap._slopes import slope_only
 from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._sweep import stored, sweep
+from jaxgap._trees import quick_jit
 
 # How many roundings a distribution may be outside a set and still count as on its boundary.
 ROUNDINGS = 32
@@ -111,12 +111,11 @@ class AmbiguitySet(eqx.Module):
             loss: A finite loss for each point, of shape `(..., n)`.
             throw: If False, a failed problem gets NaN and its own `status` instead of raising.
         """
-        worst, checks = worst_cases(self, self._as_argument("loss", loss))
-        return raise_on_failure(worst, checks) if throw else worst
+        return _solve(self, loss, throw)
 
     def worst_case_expectation(self, loss: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
         """The value of `worst_case`. Its gradient in the loss is the worst distribution."""
-        return self.worst_case(loss, throw=throw).value
+        return _solve(self, loss, throw).value
 
     def divergence(self, q: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
         """How far the weights or counts `q` are from the nominal; `inf` if out of all reach."""
@@ -132,7 +131,7 @@ class AmbiguitySet(eqx.Module):
         return id(self)
 
     def __check_init__(self) -> None:
-        self._check_shapes()
+        _check_shapes(self)
 
     @abc.abstractmethod
     def _maximise(self, p: Float[Array, " n"], losses: Losses) -> Solution:
@@ -159,32 +158,41 @@ class AmbiguitySet(eqx.Module):
         return len(loss)
 
     def _distance(self, q: Any, throw: bool, **options: Any) -> Distance:
-        distance, checks = _distances(self, self._as_argument("q", q), options)
+        distance, checks = _distances(self, _as_argument(self, "q", q), options)
         return raise_on_failure(distance, checks) if throw else distance
-
-    def _as_argument(self, name: str, values: Any) -> Array:
-        axes = self._loss_axes
-        check_label_order(**{"the set": (self._labels, axes), name: (values, axes)})
-        along = tuple(range(-len(axes.split()), 0))
-        values = as_spread(name, values, along) if name == "loss" else as_floats(name, values)
-        self._check_shapes(**{name: (values, axes)})
-        return values
-
-    def _check_shapes(self, **others: tuple[Array, str]) -> None:
-        arrays = self._arrays() | others
-        batch_shape(**arrays)
-        for name, (array, axes) in arrays.items():
-            if 0 in array.shape[array.ndim - len(axes.split()) :]:
-                raise ValueError(f"`{name}` has shape {array.shape}: it needs at least one point.")
-
-    def _arrays(self) -> dict[str, tuple[Array, str]]:
-        fields = {name: (getattr(self, name), axes) for name, axes in self._axes.items()}
-        return {name: field for name, field in fields.items() if field[0] is not None}
 
     def _replace(self, **fields: Any) -> Self:
         return eqx.tree_at(
             lambda s: [getattr(s, name) for name in fields], self, [*fields.values()]
         )
+
+
+# Not methods: equinox takes as long to bind one as a small problem takes to solve.
+def _solve(ball: AmbiguitySet, loss: Any, throw: bool) -> WorstCase:
+    worst, checks = worst_cases(ball, _as_argument(ball, "loss", loss))
+    return raise_on_failure(worst, checks) if throw else worst
+
+
+def _as_argument(ball: AmbiguitySet, name: str, values: Any) -> Array:
+    axes = ball._loss_axes
+    check_label_order(**{"the set": (ball._labels, axes), name: (values, axes)})
+    along = tuple(range(-len(axes.split()), 0))
+    values = as_spread(name, values, along) if name == "loss" else as_floats(name, values)
+    _check_shapes(ball, **{name: (values, axes)})
+    return values
+
+
+def _check_shapes(ball: AmbiguitySet, **others: tuple[Array, str]) -> None:
+    arrays = _arrays(ball) | others
+    batch_shape(**arrays)
+    for name, (array, axes) in arrays.items():
+        if 0 in array.shape[array.ndim - len(axes.split()) :]:
+            raise ValueError(f"`{name}` has shape {array.shape}: it needs at least one point.")
+
+
+def _arrays(ball: AmbiguitySet) -> dict[str, tuple[Array, str]]:
+    fields = {name: (getattr(ball, name), axes) for name, axes in ball._axes.items()}
+    return {name: field for name, field in fields.items() if field[0] is not None}
 
 
 def as_nominal(nominal: Any, *others: tuple[Any, int]) -> tuple[Array | None, Labels]:
@@ -199,20 +207,12 @@ def held(tree: PyTree) -> PyTree:
     return eqx.combine(lax.stop_gradient(arrays), rest)
 
 
-def _compiled(function: Callable) -> Callable:
-    """`filter_jit` takes a network's activations, but is several times slower to call."""
-    plain, filtered = jax.jit(function), eqx.filter_jit(function)
-    return lambda *args: (plain if all(map(eqx.is_array, jax.tree.leaves(args))) else filtered)(
-        *args
-    )
-
-
-@_compiled
+@quick_jit
 def worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
     return _each_problem(_worst_case, ball, loss)
 
 
-@_compiled
+@quick_jit
 def _distances(ball: AmbiguitySet, q: Array, options: dict) -> tuple[Distance, list[Check]]:
     return _each_problem(partial(_distance, **options), ball, q)
 
@@ -263,7 +263,7 @@ def _centred(loss: Array, counted: Array | bool) -> tuple[Losses, Check]:
 
 def _each_problem(function: Callable, ball: AmbiguitySet, argument: Array) -> Any:
     """`function(set, p, argument, checks)` over the batch. Shared arrays are never copied."""
-    fields = ball._arrays()
+    fields = _arrays(ball)
 
     def one_problem(argument: Array, *arrays: Array) -> Any:
         arrays = tuple(array.astype(argument.dtype) for array in arrays)

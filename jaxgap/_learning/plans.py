@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -18,6 +17,7 @@ from jaxgap._transport.observation import Observation
 from jaxgap._transport.pricing import check_scale, cost_matrix, tidy_cloud
 from jaxgap._transport.tables import Flows, Table, as_features, check_feature_order, theta_for
 from jaxgap._transport.transport import complete_weights, solve_transport
+from jaxgap._trees import quick_jit
 
 _NOT_FINITE = "A point that the margins give mass is NaN or infinite."
 
@@ -46,7 +46,7 @@ def predict_plan(
     return _plan(cost, places, a, b, as_one_epsilon(epsilon), allowed)
 
 
-@eqx.filter_jit
+@quick_jit
 def _plan(
     cost: CostModel, places: Any, a: Any, b: Any, epsilon: Array | None, allowed: Any
 ) -> tuple[Array, list[Check]]:

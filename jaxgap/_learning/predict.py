@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array
@@ -16,6 +15,7 @@ from jaxgap._status import Check, Status, raise_on_failure, status_of
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.matching import match_points
 from jaxgap._transport.pricing import check_scale, tidy_cloud
+from jaxgap._trees import quick_jit
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
 _INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
@@ -88,7 +88,7 @@ def predict(
     return raise_on_failure(columns, checks) if throw else columns
 
 
-@eqx.filter_jit
+@quick_jit
 def _predict(
     cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
 ) -> tuple[Array, list[Check]]:

@@ -18,6 +18,7 @@ from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, statu
 from jaxgap._transport.costs import CostModel, as_callable
 from jaxgap._transport.entropic import as_one_epsilon
 from jaxgap._transport.observation import Observation, check_observation
+from jaxgap._trees import quick_jit
 
 # The largest relative gap that is a plain ratio. Beyond it lies a pole.
 _LARGEST_RATIO = 100.0
@@ -187,7 +188,7 @@ def pooled_status(checks: list[Check]) -> Int32[Array, ""]:
     return status_of([Check(check.failed.any(), check.status, "") for check in checks])
 
 
-@eqx.filter_jit
+@quick_jit
 def _gaps(
     cost: CostModel, observed: Observation, epsilon: Array | None, init: Any
 ) -> tuple[Array, GapInfo, list[Check]]:
@@ -199,7 +200,7 @@ def _gaps(
     return nan_unless_ok(gaps.values, status), GapInfo(gaps.duals, status), gaps.checks
 
 
-@eqx.filter_jit
+@quick_jit
 def _relative(
     cost: CostModel, observed: Observation, weights: Array | None, init: Any
 ) -> tuple[Array, GapInfo, list[Check]]:
