@@ -125,6 +125,13 @@ def test_maximised_families():
     assert_optimal(cost, jg.assign(cost, maximize=True), maximize=True)
 
 
+def test_one_long_path_costs_no_digits():
+    """An outlier's path lowers nearly every dual, so the solver centres them and goes again."""
+    x, y = np.random.default_rng(7).standard_t(5, (2, 1500, 3))
+    cost = np.float32((x[:, None] - y) ** 2 @ [3, 1, 0.3] / 2)
+    assert_optimal(cost, jg.assign(cost))
+
+
 def test_large_problems():
     cost = np.float32([sample(name, 1, 1100)[0] for name in ("mixtures", "uniform", "products")])
     result = jg.assign(cost)

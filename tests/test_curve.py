@@ -112,3 +112,21 @@ def test_bad_input_names_its_cause():
         jg.gap_curve(jg.DiagonalCost(START), jg.DiagonalCost([np.nan, 1]), jg.Pairs(x, y))
     with pytest.raises(ValueError, match="`max_points` must be"):
         trace(jg.Pairs(x, y), 1, max_points=1)
+
+
+def test_a_weight_counts_an_observation_that_many_times():
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(3, 12, 2))
+    y = x + rng.normal(size=x.shape) / 2
+    start, stop = jg.DiagonalCost([1, 3]), jg.DiagonalCost([3, 1])
+
+    def answers(groups, weights):
+        pairs = jg.Pairs(x[groups], y[groups])
+        curve = jg.gap_curve(start, stop, pairs, 1e-5, weights=weights)
+        path = jg.fit_path(start, pairs, ridge=[0.1, 0.01], weights=weights)
+        ratio = jg.relative_gap(start, pairs, weights=weights)
+        return np.interp([0, 0.3, 0.8], curve.t, curve.gap), path.cost.weights, ratio
+
+    weighed, repeated = answers([0, 1, 2], [2, 1, 0]), answers([0, 0, 1], [1, 1, 1])
+    for found, expected in zip(weighed, repeated, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3)

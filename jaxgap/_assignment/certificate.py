@@ -17,9 +17,9 @@ def is_certified(problems: Problems, found: Solutions) -> Bool[Array, " batch"]:
     row, eps = lax.iota(INT, n), np.finfo(cost.dtype).eps
     real_rows, real_columns = jnp.ones((batch, n), bool), jnp.ones((batch, m), bool)
     if problems.queue is not None and problems.column_mask is not None:
-        real_rows = (problems.queue[:, None, :] == row[:, None]).any(-1)
+        real_rows = (problems.queue[:, None, :] == row[None, :, None]).any(-1)
         real_columns = problems.column_mask
-    owns = owner[:, None, :] == row[:, None]
+    owns = owner[:, None, :] == row[None, :, None]
     complete = (owns.sum(-1) == real_rows).all(-1) & (owner < n).all(-1)
     honest = (matched == jnp.where(owns, cost, 0).sum(1)).all(-1)
 

@@ -69,7 +69,8 @@ def _annealed(problem: Problem, duals: Duals | None = None) -> Duals:
     """Sinkhorn's iteration at a falling temperature: an auction in which all rows bid at once."""
     costs = _first_rows(problem, problem.columns)
     duals = _column_minima(problem, problem.rows) if duals is None else duals
-    logs, counts = log_size(costs - duals - (costs - duals).min(1, keepdims=True))
+    slack = costs - duals[None]
+    logs, counts = log_size(slack - slack.min(1, keepdims=True))
     hottest = jnp.exp(logs.sum() / jnp.maximum(counts.sum(), 1))
     cooling = (problem.real(problem.columns) * 2) ** (-1 / ANNEALING_STEPS)
 
@@ -79,7 +80,7 @@ def _annealed(problem: Problem, duals: Duals | None = None) -> Duals:
         def soft_min(x: Array, axis: int) -> Array:
             return finite(-heat * jax.nn.logsumexp(-x / heat, axis))
 
-        return soft_min(costs - soft_min(costs - duals, 1)[:, None], 0)
+        return soft_min(costs - soft_min(costs - duals[None], 1)[:, None], 0)
 
     return fold_range(ANNEALING_STEPS, iterate, duals)
 
@@ -107,13 +108,13 @@ def _shortest_paths(slack: Array, unplaced: Array, column_of: Array) -> _Forest:
     places, m = slack.shape
     place, column = lax.iota(INT, places), lax.iota(INT, m)
     # Each column breaks ties from a different row on, or one tree would take every tied column.
-    priority = (place[:, None] - column) % places
+    priority = (place[:, None] - column[None]) % places
 
     def relax(now: _Forest) -> _Forest:
         reached = jnp.where(column_of < 0, np.inf, now.distance[column_of])
         offers = jnp.where(unplaced, 0, reached)[:, None] + slack
         best = offers.min(0)
-        nearest = (jnp.where(offers == best, priority, places).min(0) + column) % places
+        nearest = (jnp.where(offers == best[None], priority, places).min(0) + column) % places
         closer = best < now.distance
         via = jnp.where(closer, nearest, now.via)
         root = jnp.where(via < 0, NONE, jnp.where(unplaced, place, now.root[column_of])[via])
@@ -134,10 +135,10 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
 
     def wave(state: tuple) -> tuple:
         (placed, owner, duals, _, _), _ = state
-        owns = owner == place[:, None]
-        column_of = jnp.where(owns, column, NONE).max(1)
+        owns = owner[None] == place[:, None]
+        column_of = jnp.where(owns, column[None], NONE).max(1)
         unplaced = (column_of < 0) & (place < count)
-        slack = costs - duals
+        slack = costs - duals[None]
         floor = jnp.where(owns | unplaced[:, None], slack, np.inf).min(1, keepdims=True)
         slack = jnp.maximum(slack - floor, 0)
         distance, via, root, _ = _shortest_paths(
@@ -146,7 +147,7 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
         # Each tree's nearest free column ends a path. While some columns will stay free, their
         # duals must not fall, so no path may be longer than the way to one that is passed over.
         free = jnp.where(owner < 0, distance, np.inf)
-        by_tree = jnp.where(root == place[:, None], free, np.inf)
+        by_tree = jnp.where(root[None] == place[:, None], free[None], np.inf)
         ends = (by_tree.argmin(1)[root] == column) & (free < np.inf)
         passed_over = jnp.where(ends | (count == problem.columns), np.inf, free).min()
         ends &= free <= passed_over
@@ -155,7 +156,7 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
         def flip(state: tuple) -> tuple:
             owner, tips = state
             before = jnp.where(tips, column_of[via], NONE)
-            return jnp.where(tips, via, owner), (before == column[:, None]).any(1)
+            return jnp.where(tips, via, owner), (before[None] == column[:, None]).any(1)
 
         owner, _ = _until(lambda state: state[1].any(), flip, (owner, ends), m)
         found = ends.sum(dtype=INT)

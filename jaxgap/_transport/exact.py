@@ -59,7 +59,7 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
     """A quick start is tried first, and a safe one if its duals cost too many digits."""
     n, m = cost.shape
     width, total = max(m, simd.LANES), jnp.where(a.sum() > 0, a.sum(), 1)
-    live = jnp.where((a > 0)[:, None] & (b > 0), cost, np.inf)
+    live = jnp.where((a > 0)[:, None] & (b > 0)[None], cost, np.inf)
     padded = jnp.pad(live, ((0, 0), (0, width - m)), constant_values=np.inf)
 
     def by_node(rows: Array, columns: Array) -> Array:
@@ -69,9 +69,9 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
 
     def attempt(state: tuple) -> tuple:
         safe = state[0] > 0
-        u = finite((live - jnp.where(safe, 0, finite(live).mean(0))).min(1))
+        u = finite((live - jnp.where(safe, 0, finite(live).mean(0)[None])).min(1))
         v = finite((live - u[:, None]).min(0))
-        slack = finite(live - u[:, None] - v)
+        slack = finite(live - u[:, None] - v[None])
         price = jnp.where(safe, jnp.where(slack > 0, slack, np.inf).min(), slack.mean())
         # With no slack anywhere, any price will do that rounding does not hide.
         level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * np.finfo(cost.dtype).tiny
@@ -114,8 +114,8 @@ def _attach_rows(
     Only `takers` may receive mass, and the rows' duals must respect the `priced` columns.
     """
     plan, row_duals, column_duals, status = found
-    slack = jnp.where(priced & ~jnp.isnan(cost), cost - column_duals, np.inf)
-    offered = jnp.where(takers, slack, np.inf)
+    slack = jnp.where(priced[None] & ~jnp.isnan(cost), cost - column_duals[None], np.inf)
+    offered = jnp.where(takers[None], slack, np.inf)
     overlooked = left >= mass / 1024
     stuck = (overlooked & (mass > 0) & (offered.min(1) == np.inf)).any()
     return ExactPlan(
