@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from scipy import sparse
@@ -92,3 +93,13 @@ def test_large_problems_with_equal_and_unequal_weights():
         assert_certified(cost[k], a[k], b[k], type(found)(*(x[k] for x in found))) for k in (0, 1)
     ]
     np.testing.assert_allclose(values[0], cost[0][linear_sum_assignment(cost[0])].mean(), 2e-6)
+
+
+@pytest.mark.parametrize("family", ["ties", "two_values", "far_row"])
+def test_rounding_does_not_send_the_search_in_circles(family):
+    cost = sample(family, 1000, 12)
+    a, b = (weights("counts", np.random.default_rng(seed), 1000, 12) for seed in (5, 6))
+    found = jax.device_get(exact_plan(*map(np.float32, (cost, a, b))))
+    assert not found.status.any()
+    for k in range(len(cost)):
+        assert_certified(cost[k], a[k], b[k], type(found)(*(x[k] for x in found)))

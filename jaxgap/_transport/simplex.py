@@ -6,6 +6,7 @@ to the root. Their price rises only while mass is left on them, so the duals sta
 answer allows, and a huge cost that no plan needs never enters them.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jaxgap._status import Status
 
 PRICE_GROWTH = 4
 MAX_PIVOTS_PER_NODE = 2000
+# A round that takes longer than this is going in circles on rounding errors.
+USUAL_PIVOTS_PER_NODE = 100
 
 
 class Tree(NamedTuple):
@@ -181,8 +184,8 @@ def solve(
     root, real = INT(width + rows), cost.dtype.type
     eps, index = np.finfo(real).eps, lax.iota(INT, len(mass))
 
-    def improving_arc(tree: Tree, last_row: Array) -> tuple:
-        """Scan rows in turn until one has an arc that pays, for one round at most."""
+    def improving_arc(tree: Tree, last_row: Array, least: Array) -> tuple:
+        """Scan rows in turn until one has an arc that pays over `least`, for one round at most."""
 
         def scan(state: tuple) -> tuple:
             scanned, row, *_ = state
@@ -192,14 +195,17 @@ def solve(
             v, entry = get(tree.dual, column), get(costs, column)
             depth = (get(tree.depth, width + row) + get(tree.depth, column)).astype(real)
             noise = eps * (abs(u) + abs(v)) * (1 + jnp.sqrt(depth) / 2)
-            return scanned + 1, row, column, entry, u - (entry - v) > noise
+            return scanned + 1, row, column, entry, u - (entry - v) > noise + least
 
         state: tuple = (INT(0), last_row, INT(0), real(0), np.False_)
         return while_loop(lambda state: (state[0] < rows) & ~state[-1], scan, state)[1:]
 
-    def descend(state: tuple) -> tuple:
+    def descend(pivots_before: Index, rounding: Array, state: tuple) -> tuple:
         tree, trail, last_row, pivots_left, _ = state
-        row, column, entry, pays = improving_arc(tree, last_row)
+        # A small dual below a large one in the tree has the large one's error.
+        overdue = (pivots_before - pivots_left).astype(real) / (USUAL_PIVOTS_PER_NODE * len(mass))
+        least = rounding * jnp.maximum(overdue**4 - 1, 0)
+        row, column, entry, pays = improving_arc(tree, last_row, least)
 
         def enter(_: Array, state: tuple) -> tuple:
             return _pivot(state[0], state[1], width, width + row, column, entry)
@@ -220,7 +226,8 @@ def solve(
 
         hung, _ = while_loop(lambda s: s[1] != root, rehang, (tree, get(tree.after, root)))
         descent: tuple = (hung, now.trail, INT(0), now.pivots_left, np.True_)
-        tree, trail, _, pivots_left, _ = while_loop(lambda s: s[4] & (s[3] > 0), descend, descent)
+        step = partial(descend, now.pivots_left, eps * simd.total(mass * abs(hung.dual)))
+        tree, trail, _, pivots_left, _ = while_loop(lambda s: s[4] & (s[3] > 0), step, descent)
         left = jnp.where(tree.parent == root, tree.flow, 0)
         stranded = jnp.minimum(simd.total(left[:width]), simd.total(left[width:])) > 8 * eps
         finished = ~now.stranded | (stranded & ~(now.price < ceiling)) | (pivots_left <= 0)
