@@ -217,3 +217,23 @@ def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
     assert "120x120" not in gap.as_text()
     found = gap.compile()(cost, jg.Pairs(x, y, np.arange(120) < 111))
     np.testing.assert_allclose(found, scipy_gaps(x[None, :111], y[None, :111])[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dimension", [2, 6])
+def test_clusters_far_apart_keep_the_digits_of_tables_and_entropic_gaps(dimension):
+    rng = np.random.default_rng(2)
+    x, y = rng.integers(-64, 64, (2, 20, dimension)) / 32
+    cost, half = jg.DiagonalCost(np.ones(dimension)), (np.arange(20) < 10)[:, None]
+
+    @jax.jit
+    def answers(distance):
+        sides = [side + distance * half for side in (x, y)]
+        smooth, slope = jax.value_and_grad(jg.transport_gap)(cost, jg.Pairs(*sides), 1.0)
+        return smooth, slope.weights, jg.transport_gap(cost, jg.Coupling(*sides, np.eye(20)))
+
+    far, near = answers(8192.0), answers(16.0)
+    np.testing.assert_allclose(
+        far[2], gap_of(metric_costs(np.eye(dimension), x + 16 * half, y + 16 * half)), 1e-4
+    )
+    for found, expected in zip(far, near, strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-3)

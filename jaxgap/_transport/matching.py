@@ -8,16 +8,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._assignment.match import Matching, match
 from jaxgap._assignment.rows import match_rows
-from jaxgap._loops import fold_range
 from jaxgap._numerics import product
 from jaxgap._transport.costs import CostModel, Metric, Quadratic
-from jaxgap._transport.pricing import cost_factors, cost_matrix, cost_row
+from jaxgap._transport.pricing import cost_factors, cost_matrix, cost_row, half_product
 
 # A search reads each row dozens of times. A thin product is as quick to recompute as to fetch from
 # memory, and any other cost is worth storing until its matrix nears a gigabyte.
 THIN_FACTORS = 16
 MOST_STORED_IF_THIN, MOST_STORED = 4096, 12_000
-_SAMPLED_ROWS = 4
 
 
 def match_points(
@@ -34,30 +32,12 @@ def match_points(
     square = len(x) == len(y) and x_mask is y_mask
     if not square or len(x) <= (MOST_STORED_IF_THIN if thin else MOST_STORED):
         costs = cost_matrix(cost, x, y)
-        costs = _sharpened(cost, x, y, costs) if isinstance(cost, Metric) else costs
         costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
         return match(costs, x_mask, y_mask, init)
     row = _row_loader(cost, x, y, thin)
     if allowed is None:
         return match_rows(row, x_mask, init)
     return match_rows(lambda i: jnp.where(allowed[i], row(i), jnp.inf), x_mask, init)
-
-
-def _sharpened(metric: Metric, x: Array, y: Array, costs: Array) -> Array:
-    """Work the matrix out again from differences if its product has rounded rival pairs together.
-
-    That happens among tight clusters that lie far apart.
-    """
-    sample = jnp.abs(costs[:: -(-len(x) // _SAMPLED_ROWS)])
-    blurred = sample < 1e4 * jnp.finfo(costs.dtype).eps * sample.max()
-    crowded = blurred.sum() > 2 * len(sample)
-    weighed_x, weighed_y = metric.weigh(x), metric.weigh(y)
-
-    def add(k: Array, total: Array) -> Array:
-        sides = (x[:, k, None], y[None, :, k], weighed_x[:, k, None], weighed_y[None, :, k])
-        return jnp.where(k > 0, total, 0) + _half_product(*sides)
-
-    return fold_range(crowded.astype("int32") * x.shape[1], add, costs)
 
 
 def _row_loader(cost: CostModel, x: Array, y: Array, thin: bool) -> Callable[[Array], Array]:
@@ -69,11 +49,6 @@ def _row_loader(cost: CostModel, x: Array, y: Array, thin: bool) -> Callable[[Ar
     # Written out, each sum is one vectorised pass over the row.
     if isinstance(cost, Metric):
         terms = list(zip(x.T, y.T, cost.weigh(x).T, cost.weigh(y).T, strict=True))
-        return lambda i: reduce(jnp.add, (_half_product(a[i], b, c[i], d) for a, b, c, d in terms))
+        return lambda i: reduce(jnp.add, (half_product(a[i], b, c[i], d) for a, b, c, d in terms))
     factors = list(zip(left.T, right.T, strict=True))
     return lambda i: reduce(jnp.add, (of_x[i] * of_y for of_x, of_y in factors))
-
-
-def _half_product(x: Array, y: Array, weighed_x: Array, weighed_y: Array) -> Array:
-    """One coordinate's part of a metric's cost."""
-    return (x - y) * (weighed_x - weighed_y) / 2

@@ -1,10 +1,11 @@
 """The costs between two clouds under any cost model: a matrix, a row, or matched pairs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
@@ -14,6 +15,7 @@ from jaxgap._transport.costs import (
     BilinearCost,
     CostModel,
     LinearCost,
+    Metric,
     Quadratic,
     check_same_space,
     pair_cost,
@@ -22,6 +24,8 @@ from jaxgap._transport.costs import (
 # A general model is priced this many pairs at a time, which bounds its features and activations.
 _BLOCK_PAIRS = 2**16
 _SAMPLED_ROWS = 8
+# Up to here, differences are as quick as a matrix product.
+_FEW_COORDINATES = 4
 
 
 def paired_costs(
@@ -40,10 +44,48 @@ def cost_matrix(
     cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"]
 ) -> Float[Array, "n m"]:
     """`cost(x[i], y[j])` for every i and j. Pass a slice of `x` for a block of rows."""
+    if isinstance(cost, Metric):
+        return _metric_matrix(cost, x, y)
     if isinstance(cost, Quadratic):
-        left, right = cost_factors(cost, x, y)
-        return product(left, right.T)
+        return _multiplied(cost, x, y)
     return _map_rows(lambda point: cost_row(cost, point, y), x, len(y))
+
+
+def _multiplied(cost: Quadratic, x: Array, y: Array) -> Array:
+    left, right = cost_factors(cost, x, y)
+    return product(left, right.T)
+
+
+def _metric_matrix(metric: Metric, x: Array, y: Array) -> Array:
+    """One matrix product, unless that rounds rival pairs together, as in clusters far apart."""
+    check_same_space(metric, x, y)
+
+    def coordinates() -> tuple[Array, ...]:
+        weighed_x, weighed_y = metric.weigh(x), metric.weigh(y)
+        return x.T[:, :, None], y.T[:, None], weighed_x.T[:, :, None], weighed_y.T[:, None]
+
+    def from_differences() -> Array:
+        part = jax.checkpoint(half_product)  # pyright: ignore[reportPrivateImportUsage]
+        first, rest = zip(*((side[0], side[1:]) for side in coordinates()), strict=True)
+        return lax.scan(lambda total, sides: (total + part(*sides), None), part(*first), rest)[0]
+
+    if 0 in (x.size, y.size):
+        return _multiplied(metric, x, y)
+    if x.shape[1] <= _FEW_COORDINATES:
+        return reduce(jnp.add, map(half_product, *coordinates()))
+    sample = lax.stop_gradient(jnp.abs(_multiplied(metric, _some_points(x), y)))
+    blurred = sample < 1e4 * jnp.finfo(sample.dtype).eps * sample.max()
+    crowded = unvmap_any(blurred.sum() > len(sample))
+    return lax.cond(crowded, from_differences, lambda: _multiplied(metric, x, y))
+
+
+def half_product(x: Array, y: Array, weighed_x: Array, weighed_y: Array) -> Array:
+    """One coordinate's part of a metric's cost."""
+    return (x - y) * (weighed_x - weighed_y) / 2
+
+
+def _some_points(x: Array) -> Array:
+    return x[:: -(-len(x) // _SAMPLED_ROWS)]
 
 
 def guarded_cost_matrix(
@@ -82,7 +124,7 @@ def column_means(
     if isinstance(cost, Quadratic):
         left, right = cost_factors(cost, x, y)
         return product(right, left.mean(axis=0))
-    return cost_matrix(cost, x[:: -(-len(x) // _SAMPLED_ROWS)], y).mean(axis=0)
+    return cost_matrix(cost, _some_points(x), y).mean(axis=0)
 
 
 def _map_rows(row: Callable[[Array], Array], x: Array, width: int) -> Array:
