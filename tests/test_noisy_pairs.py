@@ -116,3 +116,19 @@ def test_a_model_of_ones_own_gets_the_swap_loss_too():
     best = minimize(lambda value: swap_objective(value[:, None], x, y), [1], tol=1e-9)
     assert np.exp(found.cost.log_strength) == pytest.approx(best.x[0], rel=2e-3)
     assert found.loss_name == "swap"
+
+
+def test_a_far_cluster_is_not_mistaken_for_separation():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    y = x * [1, 0.5] + np.random.default_rng(1).normal(size=x.shape)
+
+    def estimate(distance, **options):
+        shift = distance * (np.arange(100) < 50)[:, None]
+        pairs = jg.Pairs(x + shift, y + shift)
+        return jg.fit(jg.DiagonalCost([1, 1]), pairs, 1.0, **options).cost.weights
+
+    # From 20 apart, no mass passes between the clusters.
+    np.testing.assert_allclose(estimate(400, loss="swap"), estimate(20, loss="swap"), rtol=1e-3)
+    near = estimate(20, ridge=0)
+    for distance, ridge in ((400, 0), (1e4, 1e-6)):
+        np.testing.assert_allclose(estimate(distance, ridge=ridge), near, rtol=2e-3)

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._learning.chart import Linear, parameters_of, with_parameters
-from jaxgap._learning.features import BLOCK_ENTRIES, Computed, Features, Products, Stored, contract
+from jaxgap._learning.features import BLOCK_ENTRIES, Blockwise, Features, Products, contract
 from jaxgap._learning.result import parameter_names
 from jaxgap._numerics import divide, finite, power_of_two, symmetric
 from jaxgap._transport.costs import (
@@ -53,7 +53,7 @@ def cost_features(cost: Linear, observed: Observation, cells: Bool[Array, "g n m
     vector = to_vector(cost)
     if isinstance(observed, Flows):
         table = jnp.moveaxis(observed.features, -1, 0).astype(vector.dtype)
-        return Stored(cells, jnp.where(cells[None], table, 0))
+        return _from_source(Partial(_rows_of, table), cells, vector)
     x, y = _clouds(cost, observed, vector.dtype)
     # Products are far quicker, but lose digits that a small table can afford to keep.
     large = cells.size * vector.size > BLOCK_ENTRIES
@@ -106,10 +106,13 @@ def _clouds(cost: Linear, observed: Observation, dtype: Any) -> tuple[Array, Arr
 
 
 def _from_source(source: Partial, cells: Array, vector: Array) -> Features:
-    features = Computed(cells, source, jnp.ones_like(vector), *_no_offsets(cells, vector))
-    if cells.size * vector.size > BLOCK_ENTRIES:
-        return features
-    return Stored(cells, features.block(slice(None)))
+    if cells.size * vector.size <= BLOCK_ENTRIES:
+        source = Partial(_rows_of, source(slice(None)))
+    return Blockwise(cells, source, jnp.ones_like(vector), *_no_offsets(cells, vector))
+
+
+def _rows_of(table: Float[Array, "p g n m"], rows: Any) -> Float[Array, "p g b m"]:
+    return table[:, :, rows]
 
 
 def _no_offsets(cells: Array, vector: Array) -> tuple[Array, Array]:

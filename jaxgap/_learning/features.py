@@ -82,11 +82,30 @@ class Features(eqx.Module):
 
 
 class Blockwise(Features):
-    """Features that can be had cell by cell. Their own axis leads, so that sums run along rows."""
+    """The features `factors * source(rows) - u[i] - v[j]`, made a few rows at a time.
 
-    @abc.abstractmethod
+    Their own axis leads, so that sums run along rows. The source is never changed: once a large
+    u or v had been subtracted from it, its small entries would be lost for good.
+    """
+
+    cells: Bool[Array, "g n m"]
+    source: Callable[[Any], Float[Array, "p g b m"]]
+    factors: Float[Array, " p"]
+    u: RowSums
+    v: ColumnSums
+
     def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
         """The features of these rows."""
+        u, v = jnp.moveaxis(self.u[:, rows], -1, 0), jnp.moveaxis(self.v, -1, 0)
+        rest = self.source(rows) * self.factors[:, None, None, None] - u[..., None] - v[:, :, None]
+        return jnp.where(self.cells[None, :, rows], rest, 0)
+
+    def scaled(self, factors: Float[Array, " p"]) -> "Blockwise":
+        u, v = self.u * factors[None, None], self.v * factors[None, None]
+        return Blockwise(self.cells, self.source, self.factors * factors, u, v)
+
+    def less(self, u: RowSums, v: ColumnSums) -> "Blockwise":
+        return Blockwise(self.cells, self.source, self.factors, self.u + u, self.v + v)
 
     def reduce(self, visit: Callable, table: Any, combine: Callable = jnp.add) -> tuple[Any, Any]:
         """Call `visit(block, table's rows)` on all rows. It gives `(for each row, to combine)`.
@@ -155,48 +174,6 @@ class Blockwise(Features):
             return None, jnp.sum(weights[None] * block, axis=3).sum(axis=(1, 2))
 
         return self.reduce(visit, weights)[1]
-
-
-def _without(block: Array, u: RowSums, v: ColumnSums, cells: Array) -> Array:
-    u, v = jnp.moveaxis(u, -1, 0), jnp.moveaxis(v, -1, 0)
-    return jnp.where(cells[None], block - u[..., None] - v[:, :, None], 0)
-
-
-class Stored(Blockwise):
-    """Features held as one table."""
-
-    cells: Bool[Array, "g n m"]
-    table: Float[Array, "p g n m"]
-
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
-        return self.table[:, :, rows]
-
-    def scaled(self, factors: Float[Array, " p"]) -> "Stored":
-        return Stored(self.cells, self.table * factors[:, None, None, None])
-
-    def less(self, u: RowSums, v: ColumnSums) -> "Stored":
-        return Stored(self.cells, _without(self.table, u, v, self.cells))
-
-
-class Computed(Blockwise):
-    """The features `factors * source(rows) - u[i] - v[j]`, made afresh when they are needed."""
-
-    cells: Bool[Array, "g n m"]
-    source: Callable[[Any], Float[Array, "p g b m"]]
-    factors: Float[Array, " p"]
-    u: RowSums
-    v: ColumnSums
-
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
-        scaled = self.source(rows) * self.factors[:, None, None, None]
-        return _without(scaled, self.u[:, rows], self.v, self.cells[:, rows])
-
-    def scaled(self, factors: Float[Array, " p"]) -> "Computed":
-        u, v = self.u * factors[None, None], self.v * factors[None, None]
-        return Computed(self.cells, self.source, self.factors * factors, u, v)
-
-    def less(self, u: RowSums, v: ColumnSums) -> "Computed":
-        return Computed(self.cells, self.source, self.factors, self.u + u, self.v + v)
 
 
 class Products(Features):

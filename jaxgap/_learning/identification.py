@@ -26,7 +26,8 @@ _ADDITIVE = (
 )
 _COLLINEAR = (
     "Not identified: {culprits}. Once terms of the origin alone and of the destination alone are "
-    "removed, these features are collinear at this precision. Drop or fix one, or add a `ridge`."
+    "removed, these features are collinear at this precision. Drop or fix one, or add a `ridge`. "
+    "If far outliers or clusters make them so, use float64."
 )
 
 

@@ -25,8 +25,10 @@ from jaxgap._status import Check
 from jaxgap._transport.entropic import check_convergence
 from jaxgap._transport.scaling import anneal, rescale
 
-# Logits this close count as equal.
-_TIE = 1e-5
+
+def tie(logits: Cells) -> float:
+    """Logits this close count as equal."""
+    return float(jnp.finfo(logits.dtype).eps) ** 0.7
 
 
 class Expansion(NamedTuple):
@@ -107,7 +109,7 @@ class Entropic(Likelihood):
         # It must favour each row's observed cells over its others.
         change = jnp.where(self.features.cells, change, -jnp.inf)
         behind = jnp.where(self.features.cells, change.max(axis=2, keepdims=True) - change, 0)
-        return (behind.max() > 1) & ~jnp.any(self.occupied() & (behind > _TIE))
+        return (behind.max() > 1) & ~jnp.any(self.occupied() & (behind > tie(change)))
 
 
 class Swap(Likelihood):
@@ -133,7 +135,7 @@ class Swap(Likelihood):
         return jnp.zeros(self.weights.shape, bool)
 
     def only_gains(self, change: Cells) -> Bool[Array, ""]:
-        return jnp.any(change < -1) & ~jnp.any(change > _TIE)
+        return jnp.any(change < -1) & ~jnp.any(change > tie(change))
 
 
 class Model(NamedTuple):

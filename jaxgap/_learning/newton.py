@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgap._learning.collinearity import Spread
 from jaxgap._learning.features import Cells, Features
-from jaxgap._learning.likelihood import Model
+from jaxgap._learning.likelihood import Model, tie
 from jaxgap._learning.quadratic import Restraints, Vector, minimise_quadratic
 from jaxgap._learning.solver import Advice, Solver, Trial
 from jaxgap._numerics import product
@@ -181,7 +181,11 @@ def _only_empties(change: Cells, curvatures: Cells, occupied: Array) -> Bool[Arr
     """
     effect = curvatures * change**2
     drained, raised = jnp.sum(effect, where=change < -0.5), jnp.sum(effect, where=change > 1e-3)
-    return (raised < drained / 100) & ~jnp.any(occupied & (jnp.abs(change) > 1e-3))
+    # The cells of an outlier drain like that too, while all the others move a very little.
+    stirred = jnp.where(
+        occupied, jnp.abs(change), jnp.where(curvatures > curvatures.max() / 100, change, 0)
+    )
+    return (raised < drained / 100) & ~jnp.any(stirred > tie(change))
 
 
 class Newton(Solver):
