@@ -314,3 +314,14 @@ def test_a_method_can_be_jitted_as_it_is():
     for radius, value in [(0.25, 1.5), (0.5, 2.0)]:
         ball = jg.TotalVariationAmbiguitySet([1, 1], radius)
         assert jax.jit(ball.worst_case_expectation)(np.array([0.0, 2.0])) == value
+
+
+def test_a_phi_with_walls_a_flat_part_or_an_overflow():
+    def walled(bend, t):
+        return jnp.where((t >= 0.5) & (t <= 2 + 9 * bend), bend * (t - 1) ** 2, jnp.inf)
+
+    for bend, radius, expected in ((1, 2, 3.2), (0, 2, 2.6), (0, 0, 2.6), (1, 0, 1.4)):
+        ball = jg.PhiAmbiguitySet(None, radius, jax.tree_util.Partial(walled, jnp.float32(bend)))
+        assert ball.worst_case_expectation([0, 1, 2, 5, -1]) == pytest.approx(expected, 1e-5)
+    with pytest.raises(jg.SolveError, match="If it overflows"):
+        jg.PhiAmbiguitySet([999, 1], 0.5, lambda t: jnp.log(jnp.cosh(t - 1))).worst_case([0, 1])

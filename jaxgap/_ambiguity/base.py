@@ -95,7 +95,7 @@ class AmbiguitySet(eqx.Module):
     nominal: eqx.AbstractVar[Float[Array, "*batch n"] | None]
 
     # Those of the points, which a loss must not hold in another order.
-    _labels: Labels = eqx.field(static=True, repr=False)
+    _labels: Labels = eqx.field(static=True, repr=False, kw_only=True)
 
     # The trailing axes of each field that may have batch axes, and those of a loss.
     _axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}

@@ -57,7 +57,9 @@ def invert_slope(
             lambda _: (jnp.full_like(score, jnp.nan), found),
             Bracket(End(floor), End(ceiling)),
         )
-        return jnp.where(found, ratio, ends.low.point)
+        # Beside a wall, only one end is inside it.
+        inside = jnp.where(jnp.isfinite(phi(ends.low.point)), ends.low.point, ends.high.point)
+        return jnp.where(found, ratio, inside)
 
     # No step would find the ends, or a kink at 1.
     under, over = (jnp.asarray(1 + side * info.eps, score.dtype) for side in (-1, 1))

@@ -12,14 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.base import Losses, Solution, as_nominal, held
 from jaxgap._ambiguity.inverse_slope import invert_slope
 from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
 from jaxgap._inputs import as_floats
+from jaxgap._numerics import divide
 from jaxgap._status import Check, Status
 from jaxgap._sweep import sweep
 from jaxgap._transport.costs import as_callable
+
+_OVERFLOWS = (
+    "`phi` or its slope stops being finite at {ratio:.4g}, where the worst case would go further. "
+    "If it overflows, write it stably (`logaddexp`, say) or use float64."
+)
 
 
 class _Trial(NamedTuple):
@@ -69,12 +75,27 @@ class PhiAmbiguitySet(SmoothSet):
         # On a doubling grid, a point lies a third of the way between its neighbours.
         chords = (2 * values[:-2] + values[2:]) / 3
         bent = jnp.isnan(values).any() | jnp.any(values[1:-1] > chords + 1e-4 * (1 + abs(chords)))
+        # Where phi is flat around 1, even a radius of zero leaves room to move.
+        near_one = 1 + jnp.array([-1, 1], grid.dtype) / 4096
+        roomy = (ball.radius == 0) & jnp.all(jax.vmap(jax.grad(self._levelled))(near_one) == 0)
+        ball = ball._replace(
+            radius=ball.radius + jnp.where(roomy, jnp.finfo(grid.dtype).eps ** 2, 0)
+        )
         not_zero = "`phi(1)` is {at_one:g}, but must be 0."
         return ball, [
             *checks,
             Check(~(jnp.abs(at_one) <= 1e-6), Status.INVALID_INPUT, not_zero, {"at_one": at_one}),
             Check(bent, Status.INVALID_INPUT, "`phi` must be convex, and not NaN, above zero."),
         ]
+
+    def _maximise(self, p: Array, losses: Losses) -> Solution:
+        found = super()._maximise(p, losses)
+        # An overflow stops a ratio as a wall would, but leaves no finite slope behind it.
+        ratio = lax.stop_gradient(divide(found.distribution, p).max()) * (1 + 1e-5)
+        value, slope = jax.value_and_grad(held(self).phi)(ratio)
+        overflows = ~jnp.isfinite(value) & ~jnp.isfinite(slope)
+        check = Check(overflows, Status.INVALID_INPUT, _OVERFLOWS, {"ratio": ratio})
+        return found._replace(checks=(check,))
 
     def _levelled(self, ratio: Float[Array, ""]) -> Float[Array, ""]:
         """phi less its tangent at 1, which changes no divergence."""

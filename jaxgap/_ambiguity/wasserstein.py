@@ -79,7 +79,7 @@ class WassersteinAmbiguitySet(TransportSet):
         )
         nominal, labels = as_nominal(nominal, (targets, 0), (points, 0))
         return PointSet(
-            labels,
+            _labels=labels,
             nominal=nominal,
             points=as_points("points", points),
             cost=as_callable("cost", cost),
@@ -106,7 +106,9 @@ class WassersteinAmbiguitySet(TransportSet):
         """
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
         nominal, labels = as_nominal(nominal, (cost, 0))
-        return CandidateSet(labels, nominal, as_floats("cost", cost), as_floats("radius", radius))
+        return CandidateSet(
+            nominal, as_floats("cost", cost), as_floats("radius", radius), _labels=labels
+        )
 
     def _size(self, loss: Array) -> int:
         return len(self.cost)
