@@ -40,4 +40,6 @@ class Labels:
 
 
 def _same_members(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and set(first) == set(second)
+    """Flattened, so that pandas can compare labels of any depth, and NaN with NaN."""
+    first, second = first.to_flat_index(), second.to_flat_index()
+    return len(first) == len(second) and first.isin(second).all() and second.isin(first).all()

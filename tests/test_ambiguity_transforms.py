@@ -108,5 +108,7 @@ def test_a_series_of_losses_must_be_in_the_order_of_its_set():
         for method in (ball.worst_case, ball.contains):
             with pytest.raises(ValueError, match="and the set label the support in different"):
                 method(loss[::-1])
+    with pytest.raises(ValueError, match="different orders"):
+        jg.KLAmbiguitySet(p.set_axis([1, np.nan]), 0.1).worst_case(loss.set_axis([np.nan, 1]))
     relabelled = (jg.KLAmbiguitySet(nominal, 0.1) for nominal in (p, p[::-1], [3, 1]))
     assert len({jax.tree.structure(ball) for ball in relabelled}) == 1

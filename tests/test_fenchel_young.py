@@ -144,6 +144,7 @@ def test_a_regulariser_s_own_parameters_get_gradients():
         ([1, 2], [0.5, 0.6], "logistic", "shares that sum to 1"),
         ([1, 2], [1.5, -0.5], "logistic", "shares that sum to 1"),
         ([1, 2], 2, "logistic", "class in range"),
+        ([1, 2], 2**32, "logistic", "class in range"),
         ([1, 2], -1, "logistic", "class in range"),
         ([1, np.nan], 0, "logistic", "`scores` holds NaN"),
         ([1, -np.inf], 1, "logistic", "-inf where `observed` has mass"),

@@ -212,3 +212,10 @@ def test_entropic_inside_shard_map_and_without_retracing():
             np.testing.assert_allclose(
                 plans[1], sinkhorn(B.T, THIRDS, THIRDS, epsilon)[1], atol=1e-5
             )
+
+
+def test_a_huge_epsilon_keeps_the_value_s_digits():
+    cost, epsilon = np.random.default_rng(0).random((3, 4)), 10.0 ** np.arange(3, 13)
+    interaction = cost - cost.mean(0) - cost.mean(1, keepdims=True) + cost.mean()
+    expected = cost.mean() - (interaction**2).mean() / (2 * epsilon)
+    np.testing.assert_allclose(jg.transport(cost, epsilon=epsilon).value, expected, atol=1e-6)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
@@ -73,6 +74,8 @@ def fenchel_young_loss(
         )
     scores, observed = as_floats("scores", scores), as_numbers("observed", observed)
     _check_shapes(scores, observed, READY_MADE[regularizer].axes)
+    if isinstance(observed, np.ndarray) and observed.ndim < scores.ndim:
+        observed = observed.astype("int64").clip(-1, scores.shape[-1])  # 32 bits would wrap it.
     losses, checks = _named_losses(regularizer, scores, observed)
     return raise_on_failure(losses, checks) if throw else losses
 

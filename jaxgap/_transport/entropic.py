@@ -79,14 +79,18 @@ def entropic_value(
     """The value and the optimum, both differentiable. A cost that is not finite forbids."""
 
     def lagrangian(optimum: EntropicPlan) -> Array:
-        plan = optimum.plan(a, b)
+        plan, chance = optimum.plan(a, b), a[:, None] * b[None]
         used = jnp.exp(optimum.log_density) > 0
-        price = jnp.where(used, cost, 0) + epsilon * jnp.where(used, optimum.log_density, 0)
+        log_density = jnp.where(used, optimum.log_density, 0)
+        # With its linear part taken out, a large epsilon does not magnify the density's rounding.
+        linear = chance * jnp.where(used, jnp.expm1(log_density), -1)
+        value = jnp.sum(plan * jnp.where(used, cost, 0) + epsilon * (plan * log_density - linear))
+        # Pairing at random is a plan too, and for a huge epsilon it is the more accurate.
+        value -= lax.stop_gradient(jnp.fmax(value - product(a, product(cost, b)), 0))
         # The plan meets its margins, so the constraints add a slope and no value.
-        return jnp.sum(plan * price) + slope_only(
+        return value + slope_only(
             jnp.sum(optimum.row_duals * (a - plan.sum(axis=1)))
             + jnp.sum(optimum.column_duals * (b - plan.sum(axis=0)))
-            + epsilon * (a.sum() * b.sum() - plan.sum())
         )
 
     return envelope(lagrangian, lambda: entropic_plan(cost, a, b, epsilon), "differentiable")
