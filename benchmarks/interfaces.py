@@ -14,6 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from scipy import optimize, special
 
 import jaxgap as jg
@@ -125,6 +128,12 @@ def worst_cases(n):
     ball, q = jg.KLAmbiguitySet(p, 0.2), rng.dirichlet(np.ones(n))
     divergence = lambda: special.rel_entr(q, p).sum()  # noqa: E731
     yield "divergence, KL", Case(ball.divergence, q, "SciPy", divergence)
+    inside = lambda: divergence() <= 0.2  # noqa: E731
+    yield "contains, KL", Case(ball.contains, q, "SciPy", inside, ways=("jit", "vmap"))
+    prices, losses = np.c_[np.zeros(n), rng.random((n, 7))], rng.standard_t(5, (n, 8))
+    ball = jg.WassersteinAmbiguitySet.from_candidates(p, prices, 0.1)
+    one_pass = "one NumPy pass of the dual", lambda: (losses - prices).max(1), False
+    yield "worst case, 8 candidates", Case(ball.worst_case_expectation, losses, *one_pass)
     scores, labels = jnp.float32(loss.reshape(-1, 100)), jnp.arange(n // 100) % 100
     theirs = jax.jit(optax.losses.softmax_cross_entropy_with_integer_labels)
     ours = partial(jg.fenchel_young_loss, observed=labels, regularizer="logistic")
@@ -153,6 +162,51 @@ def others(n):
     project = lambda matrix: jg.project_metric(jg.MahalanobisCost(matrix)).matrix  # noqa: E731
     eigh = partial(np.linalg.eigh, square)
     yield "project_metric, n / 10", Case(project, square, "NumPy's eigh", eigh, False)
+    project = jg.reference_projection(jnp.dot, loss, [x[:, 0]], [x[:, 1]])
+    normal = x[:, 1] - x[:, 0]
+    onto_plane = lambda: loss + normal * (1 - normal @ loss) / (normal @ normal)  # noqa: E731
+    yield "reference_projection's result", Case(project, loss, "NumPy", onto_plane)
+
+
+def helpers(n):
+    """What runs on the host, or takes no float array: their argument is ignored."""
+    rng, key = np.random.default_rng(11), jax.random.key(0)
+
+    def eager(call, baseline="", run_baseline=None):
+        return Case(lambda _: call(), 0.0, baseline, run_baseline, False, ())
+
+    sample = partial(jg.datasets.gaussian_mixtures, key, n)
+    yield "gaussian_mixtures", eager(sample, "NumPy's normals", partial(rng.normal, size=(n, 6)))
+    groups = [jg.Pairs(*clouds(5 + k % 7)) for k in range(n // 10)]
+    yield "Pairs.stack, n / 10 groups", eager(partial(jg.Pairs.stack, groups))
+    rows = pd.DataFrame({"origin": np.arange(10 * n) // 50, "destination": np.arange(10 * n) % 50})
+    rows["amount"] = rng.random(len(rows))
+    table = partial(
+        jg.Flows.from_table, rows.origin, rows.destination, rows.amount, rows[["amount"]]
+    )
+    pivot = partial(rows.pivot, index="origin", columns="destination")
+    yield "Flows.from_table, 10 n rows", eager(table, "pandas's pivot", pivot)
+
+    def drawn(plot, *args):
+        def draw():
+            figure = Figure()
+            plot(*args, ax=figure.add_subplot())
+            FigureCanvasAgg(figure).draw()
+
+        return draw
+
+    x, y = clouds(n)[..., :2]
+    pairs, start = matched(n // 10, groups=1)[0], jg.DiagonalCost(np.ones(3))
+    pictures = {
+        "pairing": (x, y),
+        "gap_curve": (jg.gap_curve(start, jg.DiagonalCost(WEIGHTS), pairs),),
+        "history": (jg.fit(start, pairs, progress=False),),
+        "metric": (jg.MahalanobisCost(np.eye(n // 100)),),
+        "worst_case": (None, jg.KLAmbiguitySet(None, 0.1).worst_case(x[:, 0])),
+    }
+    for name, args in pictures.items():
+        picture, empty = drawn(getattr(jg.plot, name), *args), drawn(lambda ax: None)
+        yield f"plot.{name}, drawn", eager(picture, "empty axes", empty)
 
 
 def wanted(name):
@@ -185,7 +239,8 @@ def measure(case, every_way):
 
 
 def rows():
-    for group, n in [(assignments, 150), (learning, 60), (worst_cases, 20_000), (others, 300)]:
+    sizes = {assignments: 150, learning: 60, worst_cases: 20_000, others: 300, helpers: 300}
+    for group, n in sizes.items():
         for (name, small), (_, large) in zip(group(n), group(10 * n), strict=True):
             if wanted(name):
                 *times, baseline = measure(small, every_way=True)
