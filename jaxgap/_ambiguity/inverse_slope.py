@@ -45,11 +45,8 @@ def invert_slope(
     def improve(state: tuple) -> tuple:
         ratio, found, count = state
         following, close = jax.vmap(power_step)(ratio, score)
-        return (
-            jnp.where(found, ratio, jnp.clip(following, floor, ceiling)),
-            found | close,
-            count + 1,
-        )
+        following = jnp.where(found, ratio, jnp.clip(following, floor, ceiling))
+        return following, found | close, count + 1
 
     def bisect(ratio: Array, found: Array, score: Array, ceiling: Array) -> Array:
         ends = search(
@@ -65,18 +62,12 @@ def invert_slope(
     under, over = (jnp.asarray(1 + side * info.eps, score.dtype) for side in (-1, 1))
     empty, full = ~is_below(floor, score), jax.vmap(is_below)(ceiling, score)
     rises, falls = is_below(over, score), ~is_below(under, score)
-    first = jnp.where(
-        rises, *(jax.vmap(power_step, (None, 0))(at, score)[0] for at in (over, under))
-    )
-    first = jnp.where(rises | falls, jnp.clip(first, floor, ceiling), 1)
-    start = (
-        jnp.where(empty, floor, jnp.where(full, ceiling, first)),
-        empty | full | ~(rises | falls),
-    )
+    first = jnp.where(rises, over, jnp.where(falls, under, 1))
+    first = jnp.where(empty, floor, jnp.where(full, ceiling, first))
     ratio, found, _ = while_loop(
         lambda state: jnp.any(~state[1] & (state[0] > 0)) & (state[2] < _MOST_POWER_STEPS),
         improve,
-        (*start, 0),
+        (first, empty | full | ~(rises | falls), 0),
     )
     ratio = jax.vmap(bisect)(ratio, found, score, ceiling)
     return jnp.where(ratio > floor, ratio, 0)

@@ -146,17 +146,14 @@ class PhiAmbiguitySet(SmoothSet):
 
         def probe(offset: Array, _: Bracket) -> tuple[End, Array]:
             ratio = invert_slope(self._levelled, score + offset, _ceiling(p), tangent)
-            mass, give, top = sweep("sum sum max", terms, p, score, ratio)
+            terms = p * ratio, p * self._give(p, ratio), jnp.where((score == 0) & (p > 0), ratio, 0)
+            mass, give, top = sweep("sum sum max", lambda *terms: terms, *terms)
             curvature, straight = jax.grad(slope)(top), (1 - mass) / give
             moved = jnp.clip(top + straight / curvature, 1, 1 / top_mass)
             curved = (curvature > 0) & (jnp.abs(moved - top) > top / 1024)
             guess = jnp.where(curved, slope(moved), offset + straight)
             close = jnp.abs(mass - 1) <= 4 * jnp.finfo(p.dtype).eps
             return End(offset, _Trial(ratio, offset, mass - 1, guess, close)), mass < 1
-
-        def terms(p: Array, score: Array, ratio: Array) -> tuple[Array, ...]:
-            give = self._give(p.ravel(), ratio.ravel()).reshape(p.shape)
-            return p * ratio, p * give, jnp.where((score == 0) & (p > 0), ratio, 0)
 
         def end(offset: Array, ratio: Array) -> End:
             return End(
