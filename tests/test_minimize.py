@@ -68,7 +68,8 @@ def test_any_start_and_scale_of_loss():
     def loss(x, scale):
         return scale * (jnp.abs(x - 3).sum() + 1)
 
-    for start, scale in [(0, 1), (1e-9, 1), (1e7, 1), (3, 1), (1, 1e-12), (1, 1e12)]:
+    far = [(start, 1) for start in np.geomspace(1e4, 1e8, 40)]
+    for start, scale in [(0, 1), (1e-9, 1), (3, 1), (1, 1e-12), (1, 1e12), *far]:
         found = jg.minimize(loss, [start, start], float(scale))
         np.testing.assert_allclose(found.params, 3, rtol=1e-4)
 

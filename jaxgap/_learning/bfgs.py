@@ -146,7 +146,8 @@ def _learn(model: _Model, point: Array, value: Array, slope: Array) -> tuple[_Mo
     step, change = product(model.root, model.direction), slope - model.slope
     before, after = jnp.sum(model.slope * step), jnp.sum(slope * step)
     # Where values differ only by rounding, the slope still says which point is better.
-    rounding = 4 * jnp.finfo(value.dtype).eps * jnp.abs(model.value)
+    eps = jnp.finfo(value.dtype).eps
+    rounding = 4 * eps * jnp.abs(model.value)
     moved = finite & ((value < model.value) | ((value <= model.value + rounding) & (after < 0)))
     too_short = moved & (after < 0.9 * before)
 
@@ -158,7 +159,8 @@ def _learn(model: _Model, point: Array, value: Array, slope: Array) -> tuple[_Mo
     root *= jnp.where(moved, jnp.where(after < 0, _GROW, 1), jnp.where(finite, _SHRINK, 0.5))
 
     # After a null step, take the blend of the two planes that promises least.
-    error = jnp.abs(model.value - value + after)
+    # The plane from a far trial is known no better than that trial's value.
+    error = jnp.abs(model.value - value + after) + 2 * eps * jnp.abs(value - model.value)
     scaled = product(jnp.stack([model.slope, change]), root)
     share = (model.error - error - jnp.sum(scaled[0] * scaled[1])) / jnp.sum(scaled[1] ** 2)
     share = jnp.where(moved, 1, jnp.where(finite, jnp.clip(jnp.nan_to_num(share), 0, 1), 0))
