@@ -13,6 +13,17 @@ import jaxgap
 jax.config.update("jax_num_cpu_devices", 2)
 
 
+def pytest_addoption(parser):
+    why = "leave machine code unoptimised, since the tests are mostly compilation"
+    parser.addoption("--quick-compile", action="store_true", help=why)
+
+
+def pytest_configure(config):
+    if config.getoption("--quick-compile"):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_optimization_level=0".strip()
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jg=jaxgap)
