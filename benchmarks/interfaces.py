@@ -162,7 +162,7 @@ def others(n):
     project = lambda matrix: jg.project_metric(jg.MahalanobisCost(matrix)).matrix  # noqa: E731
     eigh = partial(np.linalg.eigh, square)
     yield "project_metric, n / 10", Case(project, square, "NumPy's eigh", eigh, False)
-    project = jg.reference_projection(jnp.dot, loss, [x[:, 0]], [x[:, 1]])
+    project = jg.reference_projection(jnp.dot, loss, x.T[:1], x.T[1:2])
     normal = x[:, 1] - x[:, 0]
     onto_plane = lambda: loss + normal * (1 - normal @ loss) / (normal @ normal)  # noqa: E731
     yield "reference_projection's result", Case(project, loss, "NumPy", onto_plane)

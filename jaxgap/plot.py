@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 __all__ = ["gap_curve", "history", "metric", "pairing", "worst_case"]
 
+# More bars than this are thinner than a line, and take seconds to draw.
+_MOST_BARS = 100
+
 
 def pairing(
     x: Any, y: Any, columns: Any = None, *, max_segments: int = 120, ax: "Axes | None" = None
@@ -164,8 +167,14 @@ def worst_case(
         )
     width = 0.4 * min(np.diff(np.unique(support.astype(float))), default=1)
     ax = _axes(ax)
-    ax.bar(support - width / 2, p / p.sum(), width, color="tab:blue", label="nominal")
-    ax.bar(support + width / 2, q, width, color="tab:red", label="worst case")
+    sides = (-1, p / p.sum(), "tab:blue", "nominal"), (1, q, "tab:red", "worst case")
+    for side, heights, color, label in sides:
+        places = support + side * width / 2
+        if q.size <= _MOST_BARS:
+            ax.bar(places, heights, width, color=color, label=label)
+        else:
+            ax.vlines(places, 0, heights, color=color, label=label, alpha=0.5, linewidth=1)
+    ax.set_ylim(bottom=0)
     ax.set_ylabel("probability")
     ax.legend()
     return ax

@@ -208,6 +208,7 @@ def reference_projection(
     return jax.tree_util.Partial(_project_flattened, raise_on_failure(*build(flat)))
 
 
+@eqx.filter_jit
 def _project_flattened(region: Region, params: PyTree) -> PyTree:
     learned, rest = eqx.partition(params, eqx.is_inexact_array)
     flat, unravel = ravel_pytree(learned)
