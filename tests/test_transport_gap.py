@@ -219,9 +219,8 @@ def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
     np.testing.assert_allclose(found, scipy_gaps(x[None, :111], y[None, :111])[0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("dimension", [2, 6])
-def test_clusters_far_apart_keep_the_digits_of_tables_and_entropic_gaps(dimension):
-    rng = np.random.default_rng(2)
+def test_clusters_far_apart_keep_the_digits_of_tables_and_entropic_gaps():
+    rng, dimension = np.random.default_rng(2), 3
     x, y = rng.integers(-64, 64, (2, 20, dimension)) / 32
     cost, half = jg.DiagonalCost(np.ones(dimension)), (np.arange(20) < 10)[:, None]
 

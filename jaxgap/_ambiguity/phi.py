@@ -78,9 +78,8 @@ class PhiAmbiguitySet(SmoothSet):
         # Where phi is flat around 1, even a radius of zero leaves room to move.
         near_one = 1 + jnp.array([-1, 1], grid.dtype) / 4096
         roomy = (ball.radius == 0) & jnp.all(jax.vmap(jax.grad(self._levelled))(near_one) == 0)
-        ball = ball._replace(
-            radius=ball.radius + jnp.where(roomy, jnp.finfo(grid.dtype).eps ** 2, 0)
-        )
+        least = jnp.where(roomy, jnp.finfo(grid.dtype).eps ** 2, 0)
+        ball = ball._replace(radius=ball.radius + least)
         not_zero = "`phi(1)` is {at_one:g}, but must be 0."
         return ball, [
             *checks,
@@ -170,10 +169,8 @@ class PhiAmbiguitySet(SmoothSet):
         info = jnp.finfo(p.dtype)
 
         def probe(steepness: Array, _: Bracket) -> tuple[End, Array]:
-            score = steepness * (loss - top)
-            ratio, offset, *_rest = self._normalise(
-                p, score, whole.top_mass, steepness * (top - mean)
-            )
+            score, offset = steepness * (loss - top), steepness * (top - mean)
+            ratio, offset, *_rest = self._normalise(p, score, whole.top_mass, offset)
             divergence, give = jnp.sum(p * self._phi(ratio)), p * self._give(p, ratio)
             score = jnp.where(give > 0, score, 0)
             slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)

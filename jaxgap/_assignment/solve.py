@@ -66,9 +66,9 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         return jnp.where(is_real, ((duals - mean) + level) - level, zeros)
 
     def improve(_: Array, duals: Duals) -> Duals:
-        return (
-            method.auction(problem, duals) if auctions else centred(method.centred_minima(problem))
-        )
+        if auctions:
+            return method.auction(problem, duals)
+        return centred(method.centred_minima(problem))
 
     given, warm = zeros, False
     if problem.init is not None and squarish is not False:

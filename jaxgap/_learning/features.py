@@ -146,9 +146,8 @@ class Blockwise(Features):
     def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
         def visit(block: Array, weights: Array) -> tuple[Array, Array]:
             weighted = weights[None] * block
-            return jnp.moveaxis(weighted.sum(axis=3), 0, -1), jnp.moveaxis(
-                weighted.sum(axis=2), 0, -1
-            )
+            rows, columns = (jnp.moveaxis(weighted.sum(axis), 0, -1) for axis in (3, 2))
+            return rows, columns
 
         return self.reduce(visit, weights)
 
@@ -163,9 +162,8 @@ class Blockwise(Features):
             def terms(weights: Array, *rows: Array) -> list[Array]:
                 return [weights * rows[i] * rows[j] for i, j in pairs]
 
-            return None, symmetric(
-                jnp.stack(sweep("sum " * len(pairs), terms, weights.ravel(), *flat))
-            )
+            triangle = sweep("sum " * len(pairs), terms, weights.ravel(), *flat)
+            return None, symmetric(jnp.stack(triangle))
 
         return self.reduce(visit, weights)[1]
 

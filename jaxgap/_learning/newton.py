@@ -182,9 +182,8 @@ def _only_empties(change: Cells, curvatures: Cells, occupied: Array) -> Bool[Arr
     effect = curvatures * change**2
     drained, raised = jnp.sum(effect, where=change < -0.5), jnp.sum(effect, where=change > 1e-3)
     # The cells of an outlier drain like that too, while all the others move a very little.
-    stirred = jnp.where(
-        occupied, jnp.abs(change), jnp.where(curvatures > curvatures.max() / 100, change, 0)
-    )
+    weighty = curvatures > curvatures.max() / 100
+    stirred = jnp.where(occupied, jnp.abs(change), jnp.where(weighty, change, 0))
     return (raised < drained / 100) & ~jnp.any(stirred > tie(change))
 
 

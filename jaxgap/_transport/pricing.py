@@ -1,7 +1,7 @@
 """The costs between two clouds under any cost model: a matrix, a row, or matched pairs."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jaxgap._transport.costs import (
 # A general model is priced this many pairs at a time, which bounds its features and activations.
 _BLOCK_PAIRS = 2**16
 _SAMPLED_ROWS = 8
-# Up to here, differences are as quick as a matrix product.
-_FEW_COORDINATES = 4
 
 
 def paired_costs(
@@ -44,39 +42,29 @@ def cost_matrix(
     cost: CostModel, x: Float[Array, "n d"], y: Float[Array, "m e"]
 ) -> Float[Array, "n m"]:
     """`cost(x[i], y[j])` for every i and j. Pass a slice of `x` for a block of rows."""
-    if isinstance(cost, Metric):
+    if isinstance(cost, Metric) and x.size and y.size:
         return _metric_matrix(cost, x, y)
     if isinstance(cost, Quadratic):
-        return _multiplied(cost, x, y)
+        left, right = cost_factors(cost, x, y)
+        return product(left, right.T)
     return _map_rows(lambda point: cost_row(cost, point, y), x, len(y))
-
-
-def _multiplied(cost: Quadratic, x: Array, y: Array) -> Array:
-    left, right = cost_factors(cost, x, y)
-    return product(left, right.T)
 
 
 def _metric_matrix(metric: Metric, x: Array, y: Array) -> Array:
     """One matrix product, unless that rounds rival pairs together, as in clusters far apart."""
-    check_same_space(metric, x, y)
-
-    def coordinates() -> tuple[Array, ...]:
-        weighed_x, weighed_y = metric.weigh(x), metric.weigh(y)
-        return x.T[:, :, None], y.T[:, None], weighed_x.T[:, :, None], weighed_y.T[:, None]
 
     def from_differences() -> Array:
         part = jax.checkpoint(half_product)  # pyright: ignore[reportPrivateImportUsage]
-        first, rest = zip(*((side[0], side[1:]) for side in coordinates()), strict=True)
-        return lax.scan(lambda total, sides: (total + part(*sides), None), part(*first), rest)[0]
+        weighed_x, weighed_y = metric.weigh(x), metric.weigh(y)
+        sides = x.T[:, :, None], y.T[:, None], weighed_x.T[:, :, None], weighed_y.T[:, None]
+        first, rest = [side[0] for side in sides], [side[1:] for side in sides]
+        return lax.scan(lambda total, one: (total + part(*one), None), part(*first), rest)[0]
 
-    if 0 in (x.size, y.size):
-        return _multiplied(metric, x, y)
-    if x.shape[1] <= _FEW_COORDINATES:
-        return reduce(jnp.add, map(half_product, *coordinates()))
-    sample = lax.stop_gradient(jnp.abs(_multiplied(metric, _some_points(x), y)))
+    left, right = cost_factors(metric, x, y)
+    sample = lax.stop_gradient(jnp.abs(product(_some_points(left), right.T)))
     blurred = sample < 1e4 * jnp.finfo(sample.dtype).eps * sample.max()
     crowded = unvmap_any(blurred.sum() > len(sample))
-    return lax.cond(crowded, from_differences, lambda: _multiplied(metric, x, y))
+    return lax.cond(crowded, from_differences, lambda: product(left, right.T))
 
 
 def half_product(x: Array, y: Array, weighed_x: Array, weighed_y: Array) -> Array:
