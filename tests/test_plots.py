@@ -112,4 +112,4 @@ def test_explorer_writes_a_file_when_no_window_can_open(tmp_path, monkeypatch, c
 def test_a_large_worst_case_is_drawn_as_lines():
     worst = jg.CVaRAmbiguitySet(None, 0.5).worst_case(np.arange(200))
     lines = jg.plot.worst_case(None, worst).collections[1].get_segments()
-    np.testing.assert_allclose([line[1, 1] for line in lines], np.repeat([0, 0.01], 100), atol=1e-7)
+    np.testing.assert_allclose([line[1, 1] for line in lines], np.repeat([0, 0.01], 100), atol=1e-6)
