@@ -129,9 +129,8 @@ def _loss_of_class(name: str, scores: Array, label: Array) -> tuple[Array, list[
     checks = _checks((label >= 0) & (label < len(scores)), (top < jnp.inf) & (own > -jnp.inf), 1)
     status = status_of(checks)
     scores, own = (jnp.where(status == Status.OK, part - top, 0) for part in (scores, own))
-    return nan_unless_ok(
-        win_ties(conjugate(scores) - own, jnp.zeros_like(top), smooth), status
-    ), checks
+    loss = win_ties(conjugate(scores) - own, jnp.zeros_like(top), smooth)
+    return nan_unless_ok(loss, status), checks
 
 
 def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
