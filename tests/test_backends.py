@@ -63,8 +63,16 @@ def test_hard_cases(solve):
     assert result.columns[:5].tolist() == [[1, 0, 2]] * 2 + [[1, 2, 0]] + [[1, 0, 2]] * 2
 
 
-def test_small_families_under_nested_vmap(solve, dtype):
-    cost = np.stack([sample(name, 1, 8) for name in FAMILIES]).astype(dtype)
+@pytest.fixture
+def dtype_on_every_thread(dtype):
+    """The interpreter's callbacks run on other threads, which do not see `jax.enable_x64`."""
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    yield dtype
+    jax.config.update("jax_enable_x64", False)
+
+
+def test_small_families_under_nested_vmap(solve, dtype_on_every_thread):
+    cost = np.stack([sample(name, 1, 8) for name in FAMILIES]).astype(dtype_on_every_thread)
     assert_optimal(cost, jax.vmap(jax.vmap(solve))(cost))
 
 
