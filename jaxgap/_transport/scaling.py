@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._assignment.match import real_first
 from jaxgap._loops import while_loop
 from jaxgap._numerics import divide, finite, highest, log_mass, product
 from jaxgap._transport.additive import additive_part
@@ -154,9 +155,8 @@ def _some_rows(table: Float[Array, "n m"], live: Bool[Array, " n"]) -> Float[Arr
     """An even sample of the live rows."""
     if len(table) <= _SAMPLED_ROWS:
         return table
-    ranks = jnp.cumsum(live, dtype="int32")
-    wanted = jnp.arange(_SAMPLED_ROWS, dtype="int32") * ranks[-1] // _SAMPLED_ROWS
-    return table[jnp.sum(ranks[None] <= wanted[:, None], axis=1)]
+    wanted = jnp.arange(_SAMPLED_ROWS, dtype="int32") * live.sum(dtype="int32") // _SAMPLED_ROWS
+    return table[real_first(live, len(live))[wanted]]
 
 
 def chance_plan(observed: Observation) -> Float[Array, "n m"]:
