@@ -24,6 +24,8 @@ from jaxgap._status import Status
 
 QUICK, THOROUGH, CENTRED, SAFE, DONE = (INT(stage) for stage in range(5))
 
+# Duals this many times the matched costs would round away the digits that decide the matching.
+DUAL_LIMIT = 32
 # Below the first size a quick attempt saves nothing; below the second an auction does not pay.
 QUICK_ROWS, AUCTION_ROWS = 32, 100
 
@@ -42,12 +44,12 @@ ROW_BY_ROW = Method()
 
 
 def dual_limit(rows: int) -> int:
-    """Duals this many times the matched costs would round away the digits that decide a matching.
+    """`DUAL_LIMIT`, raised for a large matching.
 
     Between large, similar clouds even the best duals dwarf the matched costs, and a second solve
     from zero would take ten times as long to reach the same ones.
     """
-    return max(32, rows // 64)
+    return max(DUAL_LIMIT, rows // 64)
 
 
 def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:

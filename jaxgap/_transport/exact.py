@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._assignment import simd
 from jaxgap._assignment.match import match
-from jaxgap._assignment.solve import dual_limit
+from jaxgap._assignment.solve import DUAL_LIMIT
 from jaxgap._batching import map_problems
 from jaxgap._inputs import broadcast_batch
 from jaxgap._loops import while_loop
@@ -81,7 +81,7 @@ def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
             simplex.solve, padded, mass, by_node(u, v), price, ceiling
         )
         spent = jnp.where(tree.parent < width + n, tree.flow * abs(tree.cost), 0).sum()
-        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= dual_limit(n) * spent)
+        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= DUAL_LIMIT * spent)
         return state[0] + 1 + precise, tree.parent, tree.flow, tree.dual, status
 
     blank: tuple = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
