@@ -38,8 +38,8 @@ def compile_case(dtype, rows, columns, options):
     from jax.experimental import topologies
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    from jaxgap._assignment.dispatch import run_kernel
-    from jaxgap._assignment.problem import Problems
+    from jaxgap._solvers.assignment.dispatch import run_kernel
+    from jaxgap._solvers.assignment.problem import Problems
 
     jax.config.update("jax_enable_x64", dtype == "float64")
     card = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
@@ -77,7 +77,7 @@ def report(dtype, rows, columns, options):
 
 
 def main():
-    from jaxgap._assignment.dispatch import KERNEL_COLUMNS
+    from jaxgap._solvers.assignment.dispatch import KERNEL_COLUMNS
 
     cases = [("float32", 32, 32, False), ("float32", 300, 300, False), ("float32", 100, 300, True)]
     for dtype, widest in (("float32", KERNEL_COLUMNS[4]), ("float64", KERNEL_COLUMNS[8])):

@@ -25,8 +25,8 @@ from benchmarks import gap as gaps
 from benchmarks.assignment import assert_agree, by_row, cpu_peers, totals
 from benchmarks.families import sample
 from benchmarks.harness import hardware, peer, print_table, time_best, time_once
-from jaxgap._assignment import dispatch
-from jaxgap._assignment.problem import Problems
+from jaxgap._solvers.assignment import dispatch
+from jaxgap._solvers.assignment.problem import Problems
 
 SIZES = [(208, 300), (4096, 32), (256, 128), (16, 1000)]
 QUICK_SIZES = [(512, 32), (16, 128)]

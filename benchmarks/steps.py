@@ -13,7 +13,7 @@ from optax.assignment import hungarian_algorithm
 import jaxgap as jg
 from benchmarks.families import sample
 from benchmarks.harness import print_table
-from jaxgap._assignment import waves
+from jaxgap._solvers.assignment import waves
 
 
 def count_steps(solve, cost):

@@ -10,23 +10,23 @@ from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
-from jaxgap._assignment.assign import Assignment, assign, linear_sum_assignment
-from jaxgap._learning.constraints import project_metric, reference_projection
-from jaxgap._learning.fit import fit, fit_path
-from jaxgap._learning.minimize import Minimum, minimize
-from jaxgap._learning.predict import predict
-from jaxgap._learning.result import Fit
-from jaxgap._learning.standard_errors import standard_errors
+from jaxgap._core.status import SolveError, Status
+from jaxgap._costs.costs import BilinearCost, DiagonalCost, LinearCost, MahalanobisCost
+from jaxgap._data.pairs import Pairs
+from jaxgap._data.tables import Coupling, Flows
+from jaxgap._fit.fit import fit, fit_path
+from jaxgap._fit.predict import predict
+from jaxgap._fit.result import Fit
+from jaxgap._fit.standard_errors import standard_errors
 from jaxgap._losses.fenchel_young import fenchel_young_loss
 from jaxgap._losses.gap import make_gap_loss, make_optimal_value
 from jaxgap._losses.host import host_solver
 from jaxgap._losses.regularizers import Regularizer
 from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
-from jaxgap._status import SolveError, Status
-from jaxgap._transport.costs import BilinearCost, DiagonalCost, LinearCost, MahalanobisCost
-from jaxgap._transport.pairs import Pairs
-from jaxgap._transport.tables import Coupling, Flows
-from jaxgap._transport.transport import Transport, transport
+from jaxgap._optimize.constraints import project_metric, reference_projection
+from jaxgap._optimize.minimize import Minimum, minimize
+from jaxgap._solvers.assignment.assign import Assignment, assign, linear_sum_assignment
+from jaxgap._solvers.transport.transport import Transport, transport
 
 __all__ = [
     "AmbiguitySet",

@@ -14,10 +14,10 @@ from jaxtyping import Array
 
 from jaxgap import datasets, plot
 from jaxgap._analysis.curve import GapCurve, gap_curve
-from jaxgap._assignment.match import match
-from jaxgap._transport.costs import DiagonalCost
-from jaxgap._transport.pairs import Pairs
-from jaxgap._transport.pricing import cost_matrix
+from jaxgap._costs.costs import DiagonalCost
+from jaxgap._costs.pricing import cost_matrix
+from jaxgap._data.pairs import Pairs
+from jaxgap._solvers.assignment.match import match
 
 try:
     import matplotlib.pyplot as plt

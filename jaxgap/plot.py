@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxgap._ambiguity.base import WorstCase
 from jaxgap._analysis.curve import GapCurve
-from jaxgap._inputs import as_numbers
-from jaxgap._learning.minimize import Minimum
-from jaxgap._learning.result import Fit
-from jaxgap._transport.costs import BilinearCost, DiagonalCost, MahalanobisCost, Quadratic
+from jaxgap._core.inputs import as_numbers
+from jaxgap._costs.costs import BilinearCost, DiagonalCost, MahalanobisCost, Quadratic
+from jaxgap._fit.result import Fit
+from jaxgap._optimize.minimize import Minimum
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

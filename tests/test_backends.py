@@ -10,10 +10,10 @@ import pytest
 
 import jaxgap as jg
 from benchmarks.families import FAMILIES, sample
-from jaxgap._assignment import dispatch
-from jaxgap._assignment.certificate import is_certified
-from jaxgap._assignment.cpu import solve_on_cpu
-from jaxgap._assignment.problem import Problems
+from jaxgap._solvers.assignment import dispatch
+from jaxgap._solvers.assignment.certificate import is_certified
+from jaxgap._solvers.assignment.cpu import solve_on_cpu
+from jaxgap._solvers.assignment.problem import Problems
 from tests.assignment_checks import assert_optimal
 
 inf, nan = np.inf, np.nan
@@ -32,7 +32,7 @@ def fresh_traces():
 def solve(request, monkeypatch):
     """`assign` on one back end. A good answer of the kernel's must not be solved again."""
     if request.param == "mosaic":
-        from jaxgap._assignment import mosaic
+        from jaxgap._solvers.assignment import mosaic
 
         if dispatch.kernel_obstacle(jnp.zeros((1, 1))):
             interpreted = partial(mosaic.solve_in_kernel, interpret=True)

@@ -5,8 +5,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxgap._batching import map_problems
-from jaxgap._loops import while_loop
+from jaxgap._core.batching import map_problems
+from jaxgap._core.loops import while_loop
 
 X = np.random.default_rng(0).uniform(1, 100, (4, 2, 3)).astype("float32")
 

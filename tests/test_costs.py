@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxgap as jg
-from jaxgap._transport.pricing import cost_matrix, mean_costs
+from jaxgap._costs.pricing import cost_matrix, mean_costs
 from tests.matchings import metric_costs
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxgap._envelope import envelope
+from jaxgap._core.envelope import envelope
 
 X = np.array([0.0, 1, 2, 5])
 

@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment, linprog
 
 from benchmarks.families import FAMILIES, sample
 from jaxgap import Status
-from jaxgap._transport.exact import exact_plan
+from jaxgap._solvers.transport.exact import exact_plan
 
 
 def highs(cost, a, b):

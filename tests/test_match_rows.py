@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from benchmarks.families import sample
-from jaxgap._assignment.rows import match_rows
-from jaxgap._batching import map_problems
+from jaxgap._core.batching import map_problems
+from jaxgap._solvers.assignment.rows import match_rows
 from tests.assignment_checks import assert_optimal
 
 

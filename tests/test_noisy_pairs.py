@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import minimize
 
 import jaxgap as jg
-from jaxgap._learning import design, features
+from jaxgap._fit import design, features
 from tests.tables import noisy_pairs
 
 MATRIX = np.array([[1.0, 0.4], [0.4, 0.6]])

@@ -7,11 +7,14 @@ import jaxgap
 
 PACKAGE = Path(jaxgap.__file__).parent
 LAYERS = [
-    "_assignment",
-    "_transport",
-    "_ambiguity",
+    "_core",
+    "_solvers",
+    "_costs",
+    "_data",
     "_losses",
-    "_learning",
+    "_ambiguity",
+    "_optimize",
+    "_fit",
     "_analysis",
     "datasets",
     "plot",

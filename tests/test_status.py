@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxgap import SolveError, Status
-from jaxgap._status import Check, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.status import Check, nan_unless_ok, raise_on_failure, status_of
 
 
 def checks_of(x):

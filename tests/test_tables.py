@@ -8,7 +8,7 @@ import pytest
 from scipy.special import rel_entr
 
 import jaxgap as jg
-from jaxgap._transport.tables import named_after
+from jaxgap._data.tables import named_after
 from tests.tables import THETA, counted_moves
 from tests.test_transport import least_cost, sinkhorn
 

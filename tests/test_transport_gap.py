@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy.optimize import linear_sum_assignment
 
 import jaxgap as jg
-from jaxgap._transport import matching
+from jaxgap._costs import matching
 from tests.matchings import chance_of, gap_of, matched, metric_costs, metric_pairs
 
 WEIGHTS = np.array([2.0, 1.0, 0.5])

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
-from jaxgap._broadcast import broadcast
-from jaxgap._inputs import as_floats, as_spread, batch_shape
-from jaxgap._labels import Labels, check_label_order
-from jaxgap._slopes import slope_only
-from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._sweep import stored, sweep
-from jaxgap._trees import quick_jit
+from jaxgap._core.broadcast import broadcast
+from jaxgap._core.inputs import as_floats, as_spread, batch_shape
+from jaxgap._core.labels import Labels, check_label_order
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.sweep import stored, sweep
+from jaxgap._core.trees import quick_jit
 
 # How many roundings a distribution may be outside a set and still count as on its boundary.
 ROUNDINGS = 32

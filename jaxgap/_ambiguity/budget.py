@@ -14,10 +14,10 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._ambiguity.search import Bracket, End, search
-from jaxgap._loops import while_loop
-from jaxgap._numerics import finite
-from jaxgap._sweep import fold
+from jaxgap._core.loops import while_loop
+from jaxgap._core.numerics import finite
+from jaxgap._core.search import Bracket, End, search
+from jaxgap._core.sweep import fold
 
 # Numbers held at a time: few enough for a CPU's cache, or enough to fill an accelerator.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25

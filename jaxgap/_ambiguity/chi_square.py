@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import as_nominal
-from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Summary, Tilt, summarise
-from jaxgap._inputs import as_floats
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.search import Bracket, End, search
 
 
 class ChiSquareAmbiguitySet(SmoothSet):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._ambiguity.search import Bracket, End, search
-from jaxgap._loops import while_loop
+from jaxgap._core.loops import while_loop
+from jaxgap._core.search import Bracket, End, search
 
 _MOST_POWER_STEPS = 8
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import as_nominal
-from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
-from jaxgap._inputs import as_floats
-from jaxgap._numerics import log_mass
-from jaxgap._sweep import sweep
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.numerics import log_mass
+from jaxgap._core.search import Bracket, End, search
+from jaxgap._core.sweep import sweep
 
 
 class _Trial(NamedTuple):

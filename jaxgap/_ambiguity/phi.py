@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import Losses, Solution, as_nominal, held
 from jaxgap._ambiguity.inverse_slope import invert_slope
-from jaxgap._ambiguity.search import Bracket, End, search
 from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
-from jaxgap._inputs import as_floats
-from jaxgap._numerics import divide
-from jaxgap._status import Check, Status
-from jaxgap._sweep import sweep
-from jaxgap._transport.costs import as_callable
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.numerics import divide
+from jaxgap._core.search import Bracket, End, search
+from jaxgap._core.status import Check, Status
+from jaxgap._core.sweep import sweep
+from jaxgap._costs.costs import as_callable
 
 _OVERFLOWS = (
     "`phi` or its slope stops being finite at {ratio:.4g}, where the worst case would go further. "

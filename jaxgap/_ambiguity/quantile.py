@@ -7,9 +7,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import Losses
-from jaxgap._ambiguity.search import Bracket, End, float_below, search
-from jaxgap._slopes import slope_only
-from jaxgap._sweep import sweep
+from jaxgap._core.search import Bracket, End, float_below, search
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.sweep import sweep
 
 
 class Split(NamedTuple):

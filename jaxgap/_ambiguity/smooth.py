@@ -15,9 +15,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, held
-from jaxgap._envelope import envelope
-from jaxgap._slopes import slope_only
-from jaxgap._sweep import sweep
+from jaxgap._core.envelope import envelope
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.sweep import sweep
 
 
 class Tilt(NamedTuple):

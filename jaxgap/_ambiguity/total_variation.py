@@ -7,10 +7,10 @@ from jaxtyping import Array, Float
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, as_nominal
 from jaxgap._ambiguity.quantile import split
-from jaxgap._envelope import envelope
-from jaxgap._inputs import as_floats
-from jaxgap._slopes import slope_only
-from jaxgap._sweep import sweep
+from jaxgap._core.envelope import envelope
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.sweep import sweep
 
 
 class _Transfer(NamedTuple):

@@ -9,12 +9,12 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Plan, Solution, held
 from jaxgap._ambiguity.budget import Purchase, Rows, spend, take
-from jaxgap._envelope import envelope
-from jaxgap._numerics import finite
-from jaxgap._slopes import slope_only
-from jaxgap._status import Check, Status
-from jaxgap._transport.entropic import as_epsilon
-from jaxgap._transport.transport import solve_transport
+from jaxgap._core.envelope import envelope
+from jaxgap._core.numerics import finite
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Check, Status
+from jaxgap._solvers.transport.entropic import as_epsilon
+from jaxgap._solvers.transport.transport import solve_transport
 
 BAD_COST = "`cost` holds NaN or -inf. Use +inf to forbid a move."
 _STRANDED = "The set is empty: a point with nominal mass has every move forbidden."

@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
 from jaxgap._ambiguity.budget import Rows, take
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._inputs import as_floats, as_points
-from jaxgap._labels import check_label_order
-from jaxgap._status import Check, Status
-from jaxgap._transport.costs import CostModel, Quadratic, as_callable, pair_cost
-from jaxgap._transport.pricing import check_scale, paired_costs
+from jaxgap._core.inputs import as_floats, as_points
+from jaxgap._core.labels import check_label_order
+from jaxgap._core.status import Check, Status
+from jaxgap._costs.costs import CostModel, Quadratic, as_callable, pair_cost
+from jaxgap._costs.pricing import check_scale, paired_costs
 
 # `divergence` between points stores their cost matrix, which `worst_case` never does.
 _MOST_CELLS = 2**28

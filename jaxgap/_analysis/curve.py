@@ -9,15 +9,15 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._analysis.trace import Point, trace_convex
-from jaxgap._broadcast import over_axes
-from jaxgap._inputs import as_floats, is_traced
+from jaxgap._core.broadcast import over_axes
+from jaxgap._core.inputs import as_floats, is_traced
+from jaxgap._core.numerics import divide, finite
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
+from jaxgap._core.trees import refuse_derivatives
+from jaxgap._costs.costs import CostModel, LinearCost, Quadratic, as_callable, pair_cost
+from jaxgap._data.observation import Observation, check_observation
 from jaxgap._losses.exact_gap import exact_gaps
 from jaxgap._losses.transport_gap import as_weights, pooled_status, pooling_shares
-from jaxgap._numerics import divide, finite
-from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure
-from jaxgap._transport.costs import CostModel, LinearCost, Quadratic, as_callable, pair_cost
-from jaxgap._transport.observation import Observation, check_observation
-from jaxgap._trees import refuse_derivatives
 
 _BAD_TOLERANCE = "`tolerance` is {tolerance:g}, but must be zero or more."
 _TOO_MANY = "The curve needs more than `max_points` points: raise that, or the `tolerance`."

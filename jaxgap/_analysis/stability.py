@@ -9,18 +9,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._inputs import is_traced
-from jaxgap._learning.bfgs import BFGS
-from jaxgap._learning.chart import Linear, parameters_of
-from jaxgap._learning.descent import Problem, descend
-from jaxgap._learning.exact_fit import Objective, Sample, prepare
-from jaxgap._learning.normalization import Frame, Normalization
-from jaxgap._learning.result import parameter_names
+from jaxgap._core.inputs import is_traced
+from jaxgap._core.numerics import divide
+from jaxgap._core.status import Check, Status, raise_on_failure, status_of
+from jaxgap._costs.costs import DiagonalCost, Metric
+from jaxgap._data.observation import Observation, check_observation
+from jaxgap._fit.chart import Linear, parameters_of
+from jaxgap._fit.exact_fit import Objective, Sample, prepare
+from jaxgap._fit.normalization import Frame, Normalization
+from jaxgap._fit.result import parameter_names
 from jaxgap._losses.transport_gap import as_weights
-from jaxgap._numerics import divide
-from jaxgap._status import Check, Status, raise_on_failure, status_of
-from jaxgap._transport.costs import DiagonalCost, Metric
-from jaxgap._transport.observation import Observation, check_observation
+from jaxgap._optimize.bfgs import BFGS
+from jaxgap._optimize.descent import Problem, descend
 
 # Each end of each range is a minimisation of its own.
 MOST_PARAMETERS = 64

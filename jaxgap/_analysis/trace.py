@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._loops import while_loop
+from jaxgap._core.loops import while_loop
 
 # Splits are at the tangents' crossing in the stack's lower half, and at the midpoint above it.
 _DEPTH = 64

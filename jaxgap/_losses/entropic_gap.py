@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._broadcast import broadcast
+from jaxgap._core.broadcast import broadcast
+from jaxgap._core.numerics import divide, log_mass
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Check, Status, status_of
+from jaxgap._costs.costs import CostModel
+from jaxgap._data.observation import Observation
+from jaxgap._data.tables import check_cells
 from jaxgap._losses.exact_gap import Gaps
-from jaxgap._numerics import divide, log_mass
-from jaxgap._slopes import slope_only
-from jaxgap._status import Check, Status, status_of
-from jaxgap._transport.costs import CostModel
-from jaxgap._transport.entropic import check_convergence, check_epsilon, entropic_value
-from jaxgap._transport.observation import Observation
-from jaxgap._transport.tables import check_cells
+from jaxgap._solvers.transport.entropic import check_convergence, check_epsilon, entropic_value
 
 
 def entropic_gaps(cost: CostModel, observed: Observation, epsilon: Float[Array, ""]) -> Gaps:

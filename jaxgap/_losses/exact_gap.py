@@ -9,19 +9,18 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._batching import map_problems
-from jaxgap._broadcast import over_axes
-from jaxgap._envelope import envelope
+from jaxgap._core.batching import map_problems
+from jaxgap._core.broadcast import over_axes
+from jaxgap._core.envelope import envelope
+from jaxgap._core.numerics import divide, finite
+from jaxgap._core.status import Check, Status
+from jaxgap._costs.costs import CostModel
+from jaxgap._costs.matching import match_points
+from jaxgap._costs.pricing import column_means, mean_costs, paired_costs
+from jaxgap._data.observation import Observation, chance_plan
+from jaxgap._data.pairs import Pairs
 from jaxgap._losses.gap import win_ties
-from jaxgap._numerics import divide, finite
-from jaxgap._status import Check, Status
-from jaxgap._transport.costs import CostModel
-from jaxgap._transport.exact import exact_plan
-from jaxgap._transport.matching import match_points
-from jaxgap._transport.observation import Observation
-from jaxgap._transport.pairs import Pairs
-from jaxgap._transport.pricing import column_means, mean_costs, paired_costs
-from jaxgap._transport.scaling import chance_plan
+from jaxgap._solvers.transport.exact import exact_plan
 
 _BAD_COST = (
     "The cost is NaN, -inf, or infinite where mass was observed. Look for NaN or overflow in the "

@@ -10,15 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxgap._broadcast import broadcast
-from jaxgap._envelope import Motion, envelope
-from jaxgap._inputs import as_floats, as_numbers
-from jaxgap._labels import check_label_order
+from jaxgap._core.broadcast import broadcast
+from jaxgap._core.envelope import Motion, envelope
+from jaxgap._core.inputs import as_floats, as_numbers
+from jaxgap._core.labels import check_label_order
+from jaxgap._core.numerics import finite, highest
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.sweep import sweep
 from jaxgap._losses.gap import make_gap_loss, win_ties
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
-from jaxgap._numerics import finite, highest
-from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._sweep import sweep
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-4

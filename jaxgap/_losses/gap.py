@@ -10,10 +10,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, PyTree
 
-from jaxgap._envelope import Motion, envelope
-from jaxgap._inputs import as_floats
-from jaxgap._status import Check, Status, raise_on_failure
-from jaxgap._trees import as_data, as_parameters
+from jaxgap._core.envelope import Motion, envelope
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.status import Check, Status, raise_on_failure
+from jaxgap._core.trees import as_data, as_parameters
 
 # The name that a gap carries in a trace, by which `minimize` knows that zero would be a collapse.
 GAP_MARK = "jaxgap_gap"

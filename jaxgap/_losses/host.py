@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxgap._trees import as_data
+from jaxgap._core.trees import as_data
 
 
 def host_solver(solve: Callable[..., Any], like: PyTree) -> Callable[..., PyTree]:

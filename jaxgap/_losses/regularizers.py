@@ -10,12 +10,12 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxgap._assignment.match import match
-from jaxgap._envelope import Motion
-from jaxgap._numerics import log_mass
-from jaxgap._slopes import slope_only
-from jaxgap._status import Status
-from jaxgap._transport.entropic import entropic_plan
+from jaxgap._core.envelope import Motion
+from jaxgap._core.numerics import log_mass
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Status
+from jaxgap._solvers.assignment.match import match
+from jaxgap._solvers.transport.entropic import entropic_plan
 
 
 class Regularizer(eqx.Module):

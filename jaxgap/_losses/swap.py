@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxgap._core.numerics import divide
+from jaxgap._core.status import Check, Status, status_of
+from jaxgap._costs.costs import CostModel
+from jaxgap._data.observation import Observation
 from jaxgap._losses.entropic_gap import check_costs
-from jaxgap._numerics import divide
-from jaxgap._status import Check, Status, status_of
-from jaxgap._transport.costs import CostModel
-from jaxgap._transport.entropic import check_epsilon
-from jaxgap._transport.observation import Observation
+from jaxgap._solvers.transport.entropic import check_epsilon
 
 
 def swap_loss(

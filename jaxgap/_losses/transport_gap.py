@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._broadcast import over_axes
-from jaxgap._inputs import as_floats
+from jaxgap._core.broadcast import over_axes
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.numerics import divide
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.trees import quick_jit
+from jaxgap._costs.costs import CostModel, as_callable
+from jaxgap._data.observation import Observation, check_observation
 from jaxgap._losses.entropic_gap import entropic_gaps
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
-from jaxgap._numerics import divide
-from jaxgap._status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._transport.costs import CostModel, as_callable
-from jaxgap._transport.entropic import as_one_epsilon
-from jaxgap._transport.observation import Observation, check_observation
-from jaxgap._trees import quick_jit
+from jaxgap._solvers.transport.entropic import as_one_epsilon
 
 # The largest relative gap that is a plain ratio. Beyond it lies a pole.
 _LARGEST_RATIO = 100.0

@@ -1,0 +1,1 @@
+"""The envelope rule, statuses, inputs, batching and arithmetic."""

@@ -1,0 +1,137 @@
+"""Run a solver over a batch: the same way for leading axes and `vmap`, and where the data lies."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxgap._core.loops import vary, varying_axes
+
+
+def by_platform(on_cpu: Callable, elsewhere: Callable, *args: Any) -> Any:
+    """Call the function that suits the device which the computation is compiled for."""
+    if jax.default_backend() == "cpu":  # Spares tracing a branch that cannot run.
+        return on_cpu(*args)
+    return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
+
+
+def map_problems(solve: Callable, args: tuple, batch_ndim: int) -> Any:
+    """`solve(*args)` for each problem, over the leading axes of every array in `args`.
+
+    `solve` may close over anything, but arrays that lie on a mesh belong in a pytree such as
+    `jax.tree_util.Partial`. The result has no derivative.
+    """
+
+    def blank(leaf: Any, axes: int = batch_ndim) -> Any:
+        return vary(jnp.zeros(leaf.shape[axes:], leaf.dtype), varying_axes(leaf))
+
+    args = jax.tree.map(jnp.asarray, args)
+    shared, rest = eqx.partition(solve, eqx.is_array)
+    # Traced as on one device, since that is how it will run.
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh if mesh.manual_axes else AbstractMesh((), ())):
+        traced, shapes = jax.make_jaxpr(
+            lambda shared, args: eqx.combine(shared, rest)(*args), return_shape=True
+        )(jax.tree.map(lambda leaf: blank(leaf, 0), shared), jax.tree.map(blank, args))
+    program, structure = traced.jaxpr, jax.tree.structure(shapes)
+
+    def solve_batch(common: tuple, batch: tuple) -> Any:
+        def solve_one(problem: tuple) -> list:
+            return jax.core.eval_jaxpr(program, common[0], *jax.tree.leaves((common[1], problem)))
+
+        return structure.unflatten(_map(solve_one, batch))
+
+    return over_batch(solve_batch, (list(traced.consts), shared), args, batch_ndim)
+
+
+def _map(solve: Callable, batch: Any) -> Any:
+    """Loops in lockstep all wait for the slowest, which only an accelerator's width repays."""
+    if len(jax.tree.leaves(batch)[0]) == 1:  # A loop would copy its results.
+        return jax.tree.map(lambda x: x[None], solve(jax.tree.map(lambda x: x[0], batch)))
+    return by_platform(lambda batch: lax.map(solve, batch), jax.vmap(solve), batch)
+
+
+def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
+    """`solve_batch(shared, args)`, with the leading axes of `args` and of any `vmap` made one.
+
+    `solve_batch` closes over no array. Each device runs it on the problems that it holds.
+    """
+
+    def flattened(shared: Any, args: Any) -> Any:
+        shape = jax.tree.leaves(args)[0].shape[:batch_ndim]
+        args = jax.tree.map(lambda x: x.reshape(math.prod(shape), *x.shape[batch_ndim:]), args)
+        return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), solve_batch(shared, args))
+
+    @jax.custom_batching.custom_vmap
+    def run(shared: Any, args: Any) -> Any:
+        return _where_it_lies(flattened, shared, args, batch_ndim)
+
+    @run.def_vmap
+    def with_one_more_axis(size: int, mapped: Any, shared: Any, args: Any) -> Any:
+        args = jax.tree.map(lambda x, has: x if has else lax.broadcast(x, (size,)), args, mapped[1])
+        own, common = eqx.partition(shared, mapped[0])
+
+        def solve_each(common: Any, batch: Any) -> Any:
+            def solve(one: Any) -> Any:
+                return over_batch(solve_batch, eqx.combine(one[0], common), one[1], batch_ndim)
+
+            return _map(solve, batch)
+
+        if jax.tree.leaves(own):
+            result = over_batch(solve_each, common, (own, args), 1)
+        else:
+            result = over_batch(solve_batch, shared, args, batch_ndim + 1)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return run(*lax.stop_gradient((shared, args)))
+
+
+def _where_it_lies(solve: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
+    """Wrap `solve` in `shard_map` if its inputs lie on a mesh: a bare loop would gather them."""
+    leaves = jax.tree.leaves(args)
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in (*leaves, *jax.tree.leaves(shared))]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.manual_axes:
+        return solve(shared, args)
+    whole, split = PartitionSpec(), _batch_spec(mesh, leaves, batch_ndim)
+    if mesh.explicit_axes:
+        typed = PartitionSpec(*(_only(axes, mesh.explicit_axes) for axes in split))
+        shared = jax.reshard(shared, NamedSharding(mesh, whole))
+        args = jax.reshard(args, NamedSharding(mesh, typed))
+    return per_device(solve, mesh, (whole, split), split, shared, args)
+
+
+def per_device(function: Callable, mesh: Any, in_specs: Any, out_specs: Any, *args: Any) -> Any:
+    """`shard_map`, also under a `vmap` that holds every axis of the mesh."""
+    specs = {"in_specs": in_specs, "out_specs": out_specs}
+    try:
+        return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(*args)
+    except ValueError as error:
+        if "already manual" not in str(error):
+            raise
+    # The caller's batching rule will come back here with those axes in view.
+    return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, out_specs))(*args)
+
+
+def _only(axes: Any, wanted: tuple) -> tuple:
+    axes = axes if isinstance(axes, tuple) else (axes,)
+    return tuple(axis for axis in axes if axis in wanted)
+
+
+def _batch_spec(mesh: Any, leaves: list, batch_ndim: int) -> PartitionSpec:
+    """Explicit mesh axes stay as typed. Automatic ones go to the first batch axis they divide."""
+    specs = [tuple(jax.typeof(leaf).sharding.spec)[:batch_ndim] for leaf in leaves]
+    typed = next((spec for spec in specs if any(spec)), (None,) * batch_ndim)
+    split = [_only(axes, mesh.explicit_axes) for axes in typed]
+    for axis in mesh.auto_axes:
+        for position, size in enumerate(leaves[0].shape[:batch_ndim]):
+            if size % math.prod(mesh.shape[name] for name in (*split[position], axis)) == 0:
+                split[position] += (axis,)
+                break
+    return PartitionSpec(*split)

@@ -1,0 +1,1 @@
+"""Cost models: their interfaces, and one file a model."""

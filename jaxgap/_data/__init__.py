@@ -1,0 +1,1 @@
+"""Observations: matched pairs and tables."""

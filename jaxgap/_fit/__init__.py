@@ -1,0 +1,1 @@
+"""Fitting a cost: design, objective, minimiser and result; then inference and prediction."""

@@ -1,0 +1,124 @@
+"""The result of `fit`, and its summary."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxgap._core.inputs import is_traced
+from jaxgap._core.status import Status, list_marked
+from jaxgap._costs.costs import DiagonalCost, LinearCost, Metric
+from jaxgap._data.observation import Observation
+from jaxgap._data.tables import Flows
+from jaxgap._fit.chart import Linear, parameters_of
+from jaxgap._optimize.descent import recorded
+
+# Above this relative gap, no cost of the model's form comes near explaining the observations.
+FAR_FROM_OPTIMAL = 0.25
+_MOST_LISTED = 30
+_LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "the swap loss"}
+
+
+def parameter_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
+    """A name for each entry of the flattened parameters."""
+    if isinstance(cost, LinearCost) and isinstance(observed, Flows):
+        return observed.names
+    field = {DiagonalCost: "weights", LinearCost: "theta"}.get(type(cost), "matrix")
+    return tuple(f"{field}{list(index)}" for index in np.ndindex(parameters_of(cost).shape))
+
+
+class Fit(eqx.Module):
+    """What `fit` found. Print it for a summary.
+
+    Attributes:
+        cost: The fitted cost model. After a failure, the best one seen, or NaN where a smooth fit
+            found that there is no estimate.
+        loss: The pooled loss at `cost`, or NaN after a failure. Under the default normalisation it
+            equals `relative_gap`. It includes any penalty.
+        status: A `Status` code.
+        history: The loss after each step. Under `jit` and `vmap`, NaN pads it to `max_steps`.
+        steps: How often the observations were solved.
+        relative_gap: For the exact gap, the `relative_gap` at `cost`: 0 if the observations are
+            optimal, and 1 if they lie halfway between the optimum and chance.
+        unidentified: For a built-in model, True for each parameter that the data cannot see, which
+            is left at zero, or cannot tell from others, with which it shares its weight.
+        standard_errors: What `standard_errors` gives, for a built-in model fitted with
+            `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
+        loss_name: `"exact"`, `"entropic"` or `"swap"`.
+
+    Examples:
+        >>> found = jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, 1, 3], [5, 6, 9]))
+        >>> float(found.loss), jg.Status(int(found.status)).name
+        (0.0, 'OK')
+    """
+
+    cost: Any
+    loss: Float[Array, ""]
+    status: Int32[Array, ""]
+    history: Float[Array, " steps"]
+    steps: Int32[Array, ""]
+    relative_gap: Float[Array, ""] | None = None
+    unidentified: Bool[Array, "..."] | None = None
+    names: tuple[str, ...] = eqx.field(static=True, default=())
+    standard_errors: Any = None
+    loss_name: str = eqx.field(static=True, default="exact")
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.shape(self.status) != () or not eqx.is_array(self.status):
+            return eqx.tree_pformat(self)
+        relative = "" if self.relative_gap is None else f", relative gap {self.relative_gap:.4g}"
+        lines = [
+            f"{type(self.cost).__name__} fitted by {_LOSSES[self.loss_name]}: "
+            f"{Status(int(self.status)).name} after {int(self.steps)} steps",
+            f"loss {float(self.loss):.4g}{relative}",
+        ]
+        return "\n".join([*lines, *self._parameter_lines(), *self._notes()])
+
+    def _parameter_lines(self) -> list[str]:
+        if not self.names:
+            return []
+        values, errors = np.asarray(parameters_of(self.cost)), self._errors()
+        if errors is None and (values.ndim == 2 or values.size > _MOST_LISTED):
+            return [_block(values)]
+        if errors is not None and values.ndim == 2 and values.size > _MOST_LISTED:
+            return [_block(values), "standard errors", _block(errors)]
+        width, columns = max(map(len, self.names)), [values] + ([] if errors is None else [errors])
+        return [f"  {'':<{width}} {'estimate':>11} {'std. error':>11}"] * (errors is not None) + [
+            f"  {name:<{width}}" + "".join(f" {column.flat[k]:>11.4g}" for column in columns)
+            for k, name in enumerate(self.names)
+        ]
+
+    def _errors(self) -> np.ndarray | None:
+        if self.standard_errors is None:
+            return None
+        errors = np.asarray(parameters_of(self.standard_errors))
+        return None if np.isnan(errors).all() else errors
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.unidentified is not None and self.unidentified.any():
+            listed = list_marked(self.names, self.unidentified)
+            notes.append(f"Not identified by the data: {listed}.")
+        if self.status != Status.OK:
+            return notes
+        if self.loss_name != "exact" and self.names and self._errors() is None:
+            notes.append("No standard errors: `standard_errors` says what they need.")
+        if self.relative_gap is not None and self.relative_gap > FAR_FROM_OPTIMAL:
+            notes.append(
+                "The observations are far from optimal even under this cost, so the exact gap is "
+                "the wrong model and its answer may be extreme. Fit with epsilon > 0."
+                + " If opposites attract, use BilinearCost."
+                * isinstance(self.cost, Metric)
+            )
+        return notes
+
+
+def without_padding(found: Fit) -> Fit:
+    """The fit, with its history cut to the steps taken unless those are traced."""
+    return dataclasses.replace(found, history=recorded(found.history, found.steps))
+
+
+def _block(values: np.ndarray) -> str:
+    return np.array2string(values, precision=4, threshold=100, max_line_width=100)

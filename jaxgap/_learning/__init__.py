@@ -1,1 +1,0 @@
-"""The minimiser, and fitting costs with it."""

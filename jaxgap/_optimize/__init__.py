@@ -1,0 +1,1 @@
+"""General minimisers, which know nothing of transport."""

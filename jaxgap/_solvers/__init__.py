@@ -1,0 +1,1 @@
+"""Exact and entropic solvers, which know nothing of costs or observations."""

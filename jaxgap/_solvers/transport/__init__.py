@@ -1,0 +1,1 @@
+"""Transport between any weights: exact and entropic."""

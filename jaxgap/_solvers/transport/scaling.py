@@ -1,0 +1,158 @@
+"""Scale the rows and columns of a table to given margins, by Newton's method.
+
+Sinkhorn's sweeps take thousands of steps to do this at a small epsilon, and never finish when the
+margins force an allowed cell to zero. The margins `a` and `b` each sum to one here.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._core.loops import while_loop
+from jaxgap._core.numerics import divide, finite, highest, log_mass, product
+from jaxgap._solvers.assignment.match import real_first
+from jaxgap._solvers.transport.additive import additive_part
+
+_MAX_STEPS, _MAX_SWEEPS = 200, 60
+# The most that a Newton step moves a potential.
+_REACH = 20.0
+_STEP_LENGTHS = 0.5 ** np.arange(8)
+_COOLING = 3.0
+_SAMPLED_ROWS = 128
+
+
+class Scaled(NamedTuple):
+    """`log_plan[i, j] = scores[i, j] + u[i] + potentials[j]`, and -inf on cells without mass."""
+
+    log_plan: Float[Array, "n m"]
+    potentials: Float[Array, " m"]
+    converged: Bool[Array, ""]
+
+
+def rescale(
+    scores: Float[Array, "n m"],
+    a: Float[Array, " n"],
+    b: Float[Array, " m"],
+) -> Scaled:
+    """Scale `exp(scores)`, which should be near the answer, until its margins are `a` and `b`."""
+    tolerance = float(jnp.finfo(scores.dtype).eps) ** 0.75
+
+    def step(state: tuple) -> tuple:
+        log_kernel, potentials, kernel, _, count = state
+        # The first sweeps start from the guess. Later ones correct the columns that are too light
+        # for the line search to notice.
+        move = lax.cond(count == 0, lambda: guess, lambda: _newton_move(kernel, a, b))
+        move, error = _sweep(kernel, a, b, move, tolerance)
+        # A longer move may have raised cells that the kernel had lost to underflow.
+        error = jnp.where(jnp.ptp(move) > 2 * _REACH, jnp.inf, error)
+        # Absorbing each move keeps the next one small, so the margins can reach full precision.
+        log_kernel = log_kernel + move[None] - log_mass(product(kernel, jnp.exp(move)))[:, None]
+        return log_kernel, potentials + move, jnp.exp(log_kernel), error, count + 1
+
+    # With a peak of 1 in every row and column, no sum of the kernel underflows.
+    scores = jnp.where((a > 0)[:, None] & (b > 0)[None], scores, -jnp.inf)
+    scores = scores - finite(scores.max(axis=1, keepdims=True))
+    peaks = finite(scores.max(axis=0))
+    scores, guess = scores - peaks[None], jnp.maximum(peaks, -_REACH)
+    log_shares, potentials, _, error, _ = while_loop(
+        lambda state: (state[3] > tolerance) & (state[4] < _MAX_STEPS),
+        step,
+        (scores, -peaks, jnp.exp(scores), jnp.array(jnp.inf, a.dtype), 0),
+    )
+    return Scaled(log_shares + log_mass(a)[:, None], potentials, error <= tolerance)
+
+
+def _error(arriving: Array, b: Array) -> Array:
+    """The worst relative miss of a column, leaving aside masses near underflow."""
+    limits = jnp.finfo(b.dtype)
+    return highest(jnp.abs(arriving - b) / (b + limits.tiny / limits.eps**2))
+
+
+def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> tuple[Array, Array]:
+    """Sinkhorn's sweeps from a move of the potentials, while they gain more than Newton would."""
+
+    def step(state: tuple) -> tuple:
+        _, move, last_error, _, count = state
+        received = product(divide(a, product(kernel, jnp.exp(move))), kernel)
+        following = jnp.clip(log_mass(b) - log_mass(received), -2 * _REACH, 2 * _REACH)
+        error = _error(received * jnp.exp(move), b)
+        going = (count < 2) | ((error < 0.9 * last_error) & (count < _MAX_SWEEPS))
+        return move, following, error, going & (error > tolerance), count + 1
+
+    start = move, move, jnp.array(jnp.inf, a.dtype), True, 0
+    move, _, error, _, _ = while_loop(lambda state: state[3], step, start)
+    return move, error
+
+
+def _newton_move(shares: Array, a: Array, b: Array) -> Array:
+    """A damped Newton step on the column potentials, cut to the length that gains the most."""
+    arriving = product(a, shares)
+    error = _error(arriving, b)
+    _, move = additive_part(
+        a[:, None] * shares,
+        jnp.zeros_like(a)[:, None],
+        (b - arriving)[:, None],
+        damping=jnp.minimum(error, 1) / 1e4,
+        tolerance=jnp.clip(error, 1e-3, 0.1),
+    )
+    moves = jnp.clip(move, -_REACH, _REACH) * _STEP_LENGTHS.astype(a.dtype)[None]
+    gains = product(b, moves) - product(a, log_mass(product(shares, jnp.exp(moves))))
+    # Near the answer every gain is lost in rounding, and the full step is the right one.
+    return moves[:, jnp.argmax(gains >= gains.max() - 8 * jnp.finfo(a.dtype).eps)]
+
+
+def anneal(
+    cost: Float[Array, "n m"],
+    a: Float[Array, " n"],
+    b: Float[Array, " m"],
+    epsilon: Float[Array, ""],
+    start: Callable[[Array, Array, Array], Array] | None = None,
+) -> Scaled:
+    """`rescale` of `-cost / epsilon` from anywhere: flatten the scores, then sharpen in stages.
+
+    `start(scores, a, b)` gives column potentials for the first, flattest stage.
+    """
+    live = (a > 0)[:, None] & (b > 0)[None] & jnp.isfinite(cost)
+    cost = jnp.where(live, cost, jnp.inf)
+    cost = cost - finite(cost.min(axis=1, keepdims=True))
+    column_floors = finite(cost.min(axis=0))
+    scores = (column_floors[None] - cost) / epsilon
+    # A geometric mean, without the huge costs that stand for forbidden cells.
+    sample = _some_rows(scores, a > 0)
+    counted = sample > -100 / jnp.finfo(a.dtype).eps
+    sizes = jnp.log1p(jnp.where(counted, -sample, 0))
+    spread = jnp.expm1(divide(sizes.sum(), counted.sum(dtype=a.dtype)))
+    stages = jnp.ceil(jnp.log(jnp.maximum(spread / 6, 1)) / math.log(_COOLING))
+    potentials = log_mass(b) if start is None else start(scores / _COOLING**stages, a, b)
+
+    def stage(state: tuple[Scaled, Array]) -> tuple[Scaled, Array]:
+        last, remaining = state
+        flattened = scores / _COOLING**remaining
+        # The duals change little between stages, and the potentials are duals over a temperature.
+        duals = last.potentials - log_mass(b)
+        guess = (duals - product(b, duals)) * jnp.where(remaining < stages, _COOLING, 1)
+        guess = guess + log_mass(b)
+        # Taking each row's level off the potentials first keeps the scores' digits.
+        best = finite(jnp.max(flattened + guess[None], axis=1))
+        scaled = rescale(flattened + (guess[None] - best[:, None]), a, b)
+        return scaled._replace(potentials=guess + scaled.potentials), remaining - 1
+
+    scaled, _ = while_loop(
+        lambda state: state[0].converged & (state[1] >= 0),
+        stage,
+        (Scaled(scores, potentials, jnp.isfinite(stages)), stages),
+    )
+    return scaled._replace(potentials=scaled.potentials + column_floors / epsilon)
+
+
+def _some_rows(table: Float[Array, "n m"], live: Bool[Array, " n"]) -> Float[Array, "k m"]:
+    """An even sample of the live rows."""
+    if len(table) <= _SAMPLED_ROWS:
+        return table
+    wanted = jnp.arange(_SAMPLED_ROWS, dtype="int32") * live.sum(dtype="int32") // _SAMPLED_ROWS
+    return table[real_first(live, len(live))[wanted]]

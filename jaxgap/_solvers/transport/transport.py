@@ -1,0 +1,180 @@
+"""The public `transport`: exact or entropic, between any weights."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from jaxgap._core.broadcast import broadcast
+from jaxgap._core.envelope import envelope
+from jaxgap._core.inputs import as_floats, as_spread, batch_shape
+from jaxgap._core.labels import check_label_order
+from jaxgap._core.numerics import divide, finite
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._solvers.transport.entropic import (
+    as_epsilon,
+    check_convergence,
+    check_epsilon,
+    entropic_value,
+)
+from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
+
+# Weights are often normalised in float32, whatever the precision that they arrive in.
+_SUM_TOLERANCE = 1e-5
+_INFEASIBLE = "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells."
+
+
+class Transport(eqx.Module):
+    r"""An optimal plan, with duals $u$ and $v$. A failed problem holds NaN.
+
+    For the exact problem the duals prove the plan optimal: $u_i + v_j \le C_{ij}$ everywhere, with
+    equality where mass moves. For the entropic one,
+    $P_{ij} = a_i b_j \exp((u_i + v_j - C_{ij}) / \varepsilon) / \sum_k a_k$.
+
+    Attributes:
+        value: The least cost, which is $a \cdot u + b \cdot v$.
+        plan: The mass moved from each row to each column.
+        row_duals: $u$.
+        column_duals: $v$.
+        status: A `Status` for each problem.
+
+    Examples:
+        >>> jg.transport([[1, 3], [4, 1]], [2, 1], [1, 2]).plan.tolist()
+        [[1.0, 1.0], [0.0, 1.0]]
+    """
+
+    value: Float[Array, "*batch"]
+    plan: Float[Array, "*batch n m"]
+    row_duals: Float[Array, "*batch n"]
+    column_duals: Float[Array, "*batch m"]
+    status: Int32[Array, "*batch"]
+
+
+def transport(
+    cost: Any, a: Any = None, b: Any = None, epsilon: Any = 0.0, *, throw: bool = True
+) -> Transport:
+    r"""Move the weights `a` onto the weights `b` at the least cost.
+
+    The value is the minimum, over plans $P$ with row sums $a$ and column sums $b$, of
+
+    $$\sum_{ij} P_{ij} \left(C_{ij} + \varepsilon \log \frac{P_{ij} \sum_k a_k}{a_i b_j}\right).$$
+
+    Its gradient is the plan in the cost, and the duals (up to a constant) in the weights. With
+    `epsilon > 0` the plan and the duals are differentiable too, and so Hessians are right. With
+    `epsilon=0` those derivatives raise an error.
+
+    Args:
+        cost: Costs of shape `(..., n, m)`. `+inf` forbids a cell. Leading axes are a batch.
+        a: Non-negative weights or counts, of shape `(..., n)`. The default is uniform,
+            with the sum of `b` or else 1.
+        b: The same, of shape `(..., m)`, with the same sum as `a`.
+        epsilon: The weight of the entropy, in the unit of the cost. A plain 0 is exact.
+        throw: If False, a failed problem gets NaN and its own `status` instead of raising.
+
+    Returns:
+        The value, plan, duals and status.
+
+    Examples:
+        >>> cost = jnp.array([[0.0, 1.0], [1.0, 0.0]])
+        >>> float(jg.transport(cost, [0.75, 0.25], [0.5, 0.5]).value)
+        0.25
+        >>> print(jg.transport(cost, epsilon=1.0).plan.round(2))
+        [[0.37 0.13]
+         [0.13 0.37]]
+    """
+    check_label_order(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
+    cost, epsilon = as_spread("cost", cost, (-2, -1)), as_epsilon(epsilon)
+    a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
+    batch_shape(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"), epsilon=(epsilon, ""))
+    if 0 in cost.shape[-2:]:
+        raise ValueError(f"`cost` has shape {cost.shape}, but needs at least one row and column.")
+    result, checks = solve_transport(cost, a, b, epsilon)
+    return raise_on_failure(result, checks) if throw else result
+
+
+@jax.jit
+def solve_transport(
+    cost: Array, a: Array | None, b: Array | None, epsilon: Array | None
+) -> tuple[Transport, list[Check]]:
+    """`transport` for arrays of the right shapes. It never raises; `epsilon=None` is exact."""
+    a, b = complete_weights(a, b, cost.shape[-2:], cost.dtype)
+    dtype = jnp.result_type(cost, a, b)
+    parts = [part.astype(dtype) for part in (cost, a, b, epsilon) if part is not None]
+    return broadcast(_solve_one, [2, 1, 1, 0][: len(parts)], *parts)
+
+
+def complete_weights(
+    a: Array | None, b: Array | None, shape: tuple[int, ...], dtype: Any
+) -> tuple[Array, Array]:
+    """A missing side is uniform, with the other's sum or else a sum of one."""
+    given = b if a is None else a
+    total = jnp.ones(1, dtype) if given is None else given.sum(axis=-1, keepdims=True)
+    even_a, even_b = ((total / size).repeat(size, axis=-1) for size in shape)
+    return even_a if a is None else a, even_b if b is None else b
+
+
+def _solve_one(
+    cost: Array, a: Array, b: Array, epsilon: Array | None = None
+) -> tuple[Transport, list[Check]]:
+    checks = _check_inputs(cost, a, b) + ([] if epsilon is None else [check_epsilon(epsilon)])
+    # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
+    valid = status_of(checks) == Status.OK
+    cost = jnp.where(valid, jnp.where(jnp.isfinite(cost), cost, jnp.inf), 0)
+    a, b = jnp.where(valid, a, 1), jnp.where(valid, b, 1)
+    if epsilon is None:
+        answer, failures = _exact(cost, a, b)
+    else:
+        answer, failures = _entropic(cost, a, b, jnp.where(valid, epsilon, 1))
+    status = status_of(checks + failures)
+    return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks + failures  # pyright: ignore[reportCallIssue]
+
+
+def _check_inputs(cost: Array, a: Array, b: Array) -> list[Check]:
+    live = (a > 0)[:, None] & (b > 0)[None]
+    sums = {"a": a.sum(), "b": b.sum()}
+    faults = {
+        "`a` must hold finite, non-negative weights.": ~jnp.all((a >= 0) & (a < jnp.inf)),
+        "`b` must hold finite, non-negative weights.": ~jnp.all((b >= 0) & (b < jnp.inf)),
+        "`a` sums to {a:.7g} and `b` to {b:.7g}: divide each by its sum, or correct them.": ~(
+            jnp.abs(sums["a"] - sums["b"]) <= _SUM_TOLERANCE * sums["a"]
+        ),
+        "`cost` holds NaN or -inf. Use +inf to forbid a cell.": jnp.any(live & ~(cost > -jnp.inf)),
+    }
+    return [Check(bad, Status.INVALID_INPUT, message, sums) for message, bad in faults.items()]
+
+
+def _exact(cost: Array, a: Array, b: Array) -> tuple[tuple, list[Check]]:
+    b = b * divide(a.sum(), b.sum())
+
+    def lagrangian(optimum: ExactPlan) -> Array:
+        # The plan meets its margins, so the duals add a slope in the weights and no value.
+        return (
+            jnp.sum(optimum.plan * jnp.where(optimum.plan > 0, cost, 0))
+            + jnp.sum(optimum.row_duals * slope_only(a))
+            + jnp.sum(optimum.column_duals * slope_only(b))
+        )
+
+    def solve() -> ExactPlan:
+        found = exact_plan(cost, a, b)
+        return jax.tree.map(finite, found)
+
+    # The plan moves with the weights, and the duals with the cost.
+    value, found = envelope(lagrangian, solve, "unknown")
+    stalled = "The exact solver reached its step limit. Rescale the weights or use float64."
+    return (value, found.plan, found.row_duals, found.column_duals), [
+        Check(found.status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
+        Check(found.status != Status.OK, Status.NOT_CONVERGED, stalled),
+    ]
+
+
+def _entropic(cost: Array, a: Array, b: Array, epsilon: Array) -> tuple[tuple, list[Check]]:
+    total = a.sum()
+    a, b = divide(a, total), divide(b, b.sum())
+    value, found = entropic_value(cost, a, b, epsilon)
+    return (total * value, total * found.plan(a, b), found.row_duals, found.column_duals), [
+        Check(found.infeasible, Status.INFEASIBLE, _INFEASIBLE),
+        check_convergence(found.converged),
+    ]

@@ -1,1 +1,0 @@
-"""Cost models, observations, and exact and entropic transport."""
