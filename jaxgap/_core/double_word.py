@@ -1,0 +1,70 @@
+"""Twice a float's digits, as the sum of two floats (Dekker, 1971).
+
+Unlike float64 this works inside a caller's `jit` with x64 off, and on a TPU.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._core.numerics import bits, finite
+from jaxgap._core.sweep import fold
+
+
+class DoubleWord(NamedTuple):
+    """`high` is the nearest float, and `low` what that leaves out. None stands for zeros."""
+
+    high: Float[Array, "..."]
+    low: Float[Array, "..."] | None = None
+
+    @property
+    def remainder(self) -> Float[Array, "..."]:
+        return jnp.zeros_like(self.high) if self.low is None else self.low
+
+    def negated(self) -> "DoubleWord":
+        return DoubleWord(-self.high, None if self.low is None else -self.low)
+
+    def plus(self, other: "DoubleWord") -> "DoubleWord":
+        """The sum of finite numbers."""
+        total = two_sum(self.high, other.high)
+        return two_sum(total.high, total.remainder + (self.remainder + other.remainder))
+
+    def minus(self, other: "DoubleWord") -> Float[Array, "..."]:
+        """The difference as one float, right to its own last digits. It may be infinite."""
+        lows = finite(self.remainder - other.remainder)
+        return (self.high - other.high) + lows
+
+    def where(self, condition: Bool[Array, "..."], otherwise: float) -> "DoubleWord":
+        low = None if self.low is None else jnp.where(condition, self.low, 0)
+        return DoubleWord(jnp.where(condition, self.high, otherwise), low)
+
+    def total(self) -> "DoubleWord":
+        """The sum over the last axis. It has no derivative."""
+
+        def combine(first: list[Array], second: list[Array]) -> DoubleWord:
+            return DoubleWord(*first).plus(DoubleWord(*second))
+
+        return DoubleWord(*fold(combine, (0, 0), DoubleWord, self.high, self.remainder))
+
+
+def two_sum(first: Array, second: Array) -> DoubleWord:
+    """The exact sum of two floats (Knuth)."""
+    high = first + second
+    part = high - first
+    return DoubleWord(high, (first - (high - part)) + (second - part))
+
+
+def two_product(first: Array, second: Array) -> DoubleWord:
+    """The product of two floats. Those of their halves are exact, whether or not they are fused."""
+    (a, b), (c, d) = _halves(first), _halves(second)
+    return two_sum(a * c, a * d).plus(two_sum(b * c, b * d))
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    pattern = bits(lax.stop_gradient(values))
+    dropped = (np.finfo(values.dtype).nmant + 2) // 2
+    upper = bits(pattern >> dropped << dropped, "float")
+    return upper, values - upper
