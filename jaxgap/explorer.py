@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from jaxgap import datasets, plot
 from jaxgap._analysis.curve import GapCurve, gap_curve
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._costs.costs import DiagonalCost
 from jaxgap._costs.pricing import cost_matrix
 from jaxgap._data.pairs import Pairs
@@ -65,7 +66,7 @@ class Sample:
 def _pairing(x: Array, y: Array, theta: Array, n: Array) -> Array:
     # Centring each cloud changes no pairing, and keeps more digits.
     costs = cost_matrix(DiagonalCost(jnp.array([theta, 1])), x - x.mean(0), y - y.mean(0))
-    return match(costs, jnp.arange(len(x)) < n, jnp.arange(len(y)) < n).columns
+    return match(DoubleWord(costs), jnp.arange(len(x)) < n, jnp.arange(len(y)) < n).columns
 
 
 def _as_theta(t: Array) -> np.ndarray:

@@ -5,8 +5,13 @@ from scipy import sparse
 from scipy.optimize import linear_sum_assignment, linprog
 
 from benchmarks.families import FAMILIES, sample
-from jaxgap import Status
-from jaxgap._solvers.transport.exact import exact_plan
+from jaxgap import Status, transport
+from jaxgap._solvers.transport.exact import ExactPlan
+
+
+def exact_plan(cost, a, b):
+    found = transport(cost, a, b, throw=False)
+    return ExactPlan(found.plan, found.row_duals, found.column_duals, found.status)
 
 
 def highs(cost, a, b):

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Plan, Solution, held
 from jaxgap._ambiguity.budget import Purchase, Rows, spend, take
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.numerics import finite
 from jaxgap._core.slopes import slope_only
@@ -99,12 +100,12 @@ class TransportSet(AmbiguitySet):
     def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
         cost, *within = self._matrices(epsilon is not None)
         epsilon = None if epsilon is None else epsilon.astype(p.dtype)
-        moved, checks = solve_transport(cost, p, q, epsilon)
+        moved, checks = solve_transport(*map(DoubleWord, (cost, p, q)), epsilon)
         out_of_reach = moved.status == Status.INFEASIBLE
         checks = [eqx.tree_at(lambda c: c.failed, c, c.failed & ~out_of_reach) for c in checks]
         value = moved.value
         for matrix, side in zip(within, (p, q), strict=False):
-            own, failures = solve_transport(matrix, side, side, epsilon)
+            own, failures = solve_transport(*map(DoubleWord, (matrix, side, side)), epsilon)
             value, checks = value - own.value / 2, checks + failures
         # Rounding the masses changes the cost by their duals, and by no more than the dearest move.
         duals = jnp.concatenate([p * moved.row_duals, q * moved.column_duals])

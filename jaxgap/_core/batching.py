@@ -2,30 +2,27 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgap._core.loops import vary, varying_axes
+from jaxgap._core.platforms import by_platform
 
 
-def by_platform(on_cpu: Callable, elsewhere: Callable, *args: Any) -> Any:
-    """Call the function that suits the device which the computation is compiled for."""
-    if jax.default_backend() == "cpu":  # Spares tracing a branch that cannot run.
-        return on_cpu(*args)
-    return lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
-
-
-def map_problems(solve: Callable, args: tuple, batch_ndim: int) -> Any:
+def map_problems(solve: Callable, args: tuple, batch_ndim: int, together: int = 1) -> Any:
     """`solve(*args)` for each problem, over the leading axes of every array in `args`.
 
     `solve` may close over anything, but arrays that lie on a mesh belong in a pytree such as
-    `jax.tree_util.Partial`. The result has no derivative.
+    `jax.tree_util.Partial`. The result has no derivative. A CPU takes up to `together` problems at
+    a time, which suits a `solve` whose own loops all lie in `over_batch`.
     """
 
     def blank(leaf: Any, axes: int = batch_ndim) -> Any:
@@ -41,20 +38,33 @@ def map_problems(solve: Callable, args: tuple, batch_ndim: int) -> Any:
         )(jax.tree.map(lambda leaf: blank(leaf, 0), shared), jax.tree.map(blank, args))
     program, structure = traced.jaxpr, jax.tree.structure(shapes)
 
-    def solve_batch(common: tuple, batch: tuple) -> Any:
-        def solve_one(problem: tuple) -> list:
-            return jax.core.eval_jaxpr(program, common[0], *jax.tree.leaves((common[1], problem)))
+    def solve_one(common: tuple, problem: tuple) -> list:
+        return jax.core.eval_jaxpr(program, common[0], *jax.tree.leaves((common[1], problem)))
 
-        return structure.unflatten(_map(solve_one, batch))
+    def solve_batch(common: tuple, batch: tuple) -> Any:
+        return structure.unflatten(_map(solve_one, common, batch, together))
 
     return over_batch(solve_batch, (list(traced.consts), shared), args, batch_ndim)
 
 
-def _map(solve: Callable, batch: Any) -> Any:
+def _map(solve: Callable, common: Any, batch: Any, together: int = 1) -> Any:
     """Loops in lockstep all wait for the slowest, which only an accelerator's width repays."""
-    if len(jax.tree.leaves(batch)[0]) == 1:  # A loop would copy its results.
-        return jax.tree.map(lambda x: x[None], solve(jax.tree.map(lambda x: x[0], batch)))
-    return by_platform(lambda batch: lax.map(solve, batch), jax.vmap(solve), batch)
+    count = len(jax.tree.leaves(batch)[0])
+    if count == 1:  # A loop would copy its results.
+        return jax.tree.map(lambda x: x[None], solve(common, jax.tree.map(lambda x: x[0], batch)))
+
+    def in_turn(common: Any, batch: Any) -> Any:
+        if together <= 1 or count == 0:
+            return lax.map(partial(solve, common), batch)
+        # Equal blocks, the last filled with copies, since a remainder would be compiled apart.
+        blocks = -(-count // together)
+        order = np.minimum(np.arange(blocks * -(-count // blocks)), count - 1)
+        batch = batch if len(order) == count else jax.tree.map(lambda x: x[order], batch)
+        batch = jax.tree.map(lambda x: x.reshape(blocks, len(x) // blocks, *x.shape[1:]), batch)
+        found = lax.map(jax.vmap(partial(solve, common)), batch)
+        return jax.tree.map(lambda x: x.reshape(len(order), *x.shape[2:])[:count], found)
+
+    return by_platform(in_turn, jax.vmap(solve, (None, 0)), common, batch)
 
 
 def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
@@ -77,14 +87,12 @@ def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -
         args = jax.tree.map(lambda x, has: x if has else lax.broadcast(x, (size,)), args, mapped[1])
         own, common = eqx.partition(shared, mapped[0])
 
-        def solve_each(common: Any, batch: Any) -> Any:
-            def solve(one: Any) -> Any:
-                return over_batch(solve_batch, eqx.combine(one[0], common), one[1], batch_ndim)
-
-            return _map(solve, batch)
+        def solve_own(common: Any, one: Any) -> Any:
+            # Not `over_batch`: an accelerator's `vmap` of that would come back here for ever.
+            return flattened(eqx.combine(one[0], common), one[1])
 
         if jax.tree.leaves(own):
-            result = over_batch(solve_each, common, (own, args), 1)
+            result = over_batch(partial(_map, solve_own), common, (own, args), 1)
         else:
             result = over_batch(solve_batch, shared, args, batch_ndim + 1)
         return result, jax.tree.map(lambda _: True, result)

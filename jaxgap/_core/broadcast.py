@@ -6,12 +6,18 @@ from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 
-def broadcast(function: Callable, core_ndims: list[int], *arrays: Array) -> Any:
-    """`jnp.vectorize` for a function that returns a pytree. Shared arrays are never copied."""
-    mapped = partial(_map_leading, function, core_ndims)
+def broadcast(function: Callable, core_ndims: list[int], *arguments: PyTree) -> Any:
+    """`jnp.vectorize` for a function of pytrees. Shared arrays are never copied.
+
+    All the arrays of one argument have the same number of core axes.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
+    pairs = zip(arguments, core_ndims, strict=True)
+    core_ndims = [ndim for argument, ndim in pairs for _ in jax.tree.leaves(argument)]
+    mapped = partial(_map_leading, lambda *flat: function(*structure.unflatten(flat)), core_ndims)
     shardings = [jax.typeof(array).sharding for array in arrays]
     mesh = next((sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes), None)
     if mesh is None:

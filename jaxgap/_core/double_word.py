@@ -28,9 +28,13 @@ class DoubleWord(NamedTuple):
         return DoubleWord(-self.high, None if self.low is None else -self.low)
 
     def plus(self, other: "DoubleWord") -> "DoubleWord":
-        """The sum of finite numbers."""
-        total = two_sum(self.high, other.high)
-        return two_sum(total.high, total.remainder + (self.remainder + other.remainder))
+        """The sum of finite numbers, right even if they cancel (Joldes, Muller, Popescu, 2017)."""
+        highs = two_sum(self.high, other.high)
+        if self.low is None or other.low is None:
+            return _ordered_sum(highs.high, highs.remainder + (self.remainder + other.remainder))
+        lows = two_sum(self.low, other.low)
+        total = _ordered_sum(highs.high, highs.remainder + lows.high)
+        return _ordered_sum(total.high, total.remainder + lows.remainder)
 
     def minus(self, other: "DoubleWord") -> Float[Array, "..."]:
         """The difference as one float, right to its own last digits. It may be infinite."""
@@ -55,6 +59,11 @@ def two_sum(first: Array, second: Array) -> DoubleWord:
     high = first + second
     part = high - first
     return DoubleWord(high, (first - (high - part)) + (second - part))
+
+
+def _ordered_sum(larger: Array, smaller: Array) -> DoubleWord:
+    high = larger + smaller
+    return DoubleWord(high, smaller - (high - larger))
 
 
 def two_product(first: Array, second: Array) -> DoubleWord:

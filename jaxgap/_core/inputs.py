@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxgap._core.double_word import DoubleWord, two_sum
 from jaxgap._core.numerics import least_precise
 
 # The share of their range by which rounding may move numbers whose differences decide the answer.
@@ -53,11 +54,65 @@ def _stack(name: str, values: Any) -> Array | np.ndarray:
 def as_floats(name: str, values: Any) -> Float[Array, "..."]:
     """A float32 or float64 array. Integers take JAX's default float; half precision is widened."""
     values = as_numbers(name, values)
-    dtype = values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else float
-    dtype = jax.dtypes.canonicalize_dtype(dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32)
+    dtype = working_dtype(values)
     if isinstance(values, jax.Array) and values.dtype == dtype and not values.weak_type:
         return values
     return jnp.asarray(values, dtype)
+
+
+def working_dtype(values: Array | np.ndarray) -> np.dtype:
+    dtype = values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else float
+    return jax.dtypes.canonicalize_dtype(dtype if jnp.finfo(dtype).bits >= 32 else jnp.float32)
+
+
+def is_rounded(values: Array | np.ndarray) -> bool:
+    """Whether `as_floats` may lose digits of such numbers."""
+    lost_bytes = values.dtype.itemsize - working_dtype(values).itemsize
+    return lost_bytes > 0 or (lost_bytes == 0 and jnp.issubdtype(values.dtype, jnp.integer))
+
+
+def as_double_word(name: str, values: Any) -> DoubleWord:
+    """`as_floats`, with what that rounds away. Numbers beyond its range become the largest."""
+    values = as_numbers(name, values)
+    dtype = working_dtype(values)
+    if not is_rounded(values):
+        return DoubleWord(as_floats(name, values))
+    if isinstance(values, jax.Array) and values.dtype.kind in "iu":
+        return _split_integers(values, dtype)
+    values = np.asarray(values)
+    if values.dtype.kind in "iu" and dtype == np.float64:
+        return _split_integers(jnp.asarray(values), dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        high = values.astype(dtype)
+        low = np.subtract(values, high, out=np.empty_like(high), casting="same_kind")
+    if not np.isfinite(low).all():
+        largest = np.finfo(dtype).max
+        high = np.where(np.isinf(low), high.clip(-largest, largest), high)
+        low = np.where(np.isfinite(low), low, 0)
+    return DoubleWord(*jax.device_put((high, low)))
+
+
+def as_costs(name: str, values: Any) -> DoubleWord:
+    """`as_double_word` for numbers whose differences decide the answer, so must not underflow."""
+    values = as_numbers(name, values)
+    if isinstance(values, np.ndarray) and is_rounded(values) and values.size:
+        least = least_precise(np.float32)
+        # One ordinary number settles it, which spares most arrays a pass.
+        if not least <= abs(values.flat[-1]) < np.inf:
+            largest = np.abs(values).max(where=np.isfinite(values), initial=0)
+            if 0 < largest < least:
+                raise ValueError(
+                    f"`{name}` has no number above {largest:.3g}, so float32 would lose their "
+                    f"differences. Give them in a smaller unit, or {_USE_FLOAT64}"
+                )
+    return as_double_word(name, values)
+
+
+@jax.jit(static_argnums=1)
+def _split_integers(values: Array, dtype: np.dtype) -> DoubleWord:
+    dropped = 8 * values.dtype.itemsize - jnp.finfo(dtype).nmant - 1
+    upper = values >> dropped << dropped
+    return two_sum(upper.astype(dtype), (values - upper).astype(dtype))
 
 
 def as_spread(name: str, values: Any, axes: tuple[int, ...]) -> Float[Array, "..."]:
@@ -147,7 +202,7 @@ def broadcast_batch(**arguments: tuple[Any, str]) -> list[Any]:
     batch = batch_shape(**arguments)
 
     def spread(array: Array, axes: str) -> Array:
-        shape = batch + array.shape[-len(axes.split()) :]
+        shape = batch + array.shape[array.ndim - len(axes.split()) :]
         return array if array.shape == shape else jnp.broadcast_to(array, shape)
 
     return [None if array is None else spread(array, axes) for array, axes in arguments.values()]

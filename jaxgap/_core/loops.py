@@ -1,4 +1,4 @@
-"""Loops that work inside `shard_map`."""
+"""Loops and branches that work inside `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -32,27 +32,50 @@ def while_loop(
     leaves, structure = jax.tree.flatten(start)
     axes = [varying_axes(leaf) for leaf in leaves]
 
-    def widen(found: list[frozenset]) -> None:
-        if any(new - old for new, old in zip(found, axes, strict=True)):
-            axes[:] = [new | old for new, old in zip(found, axes, strict=True)]
-            raise _Widened
-
     def typed(state: State) -> State:
         return structure.unflatten(map(vary, structure.flatten_up_to(state), axes))
 
     def checked_condition(state: State) -> Array:
         answer = keep_going(state)
-        widen([varying_axes(answer)] * len(axes))
+        _widen(axes, [varying_axes(answer)] * len(axes))
         return answer
 
     def checked_step(state: State) -> State:
         state = step(state)
-        widen([varying_axes(leaf) for leaf in structure.flatten_up_to(state)])
+        _widen(axes, [varying_axes(leaf) for leaf in structure.flatten_up_to(state)])
         return typed(state)
 
+    return _until_typed(lambda: lax.while_loop(checked_condition, checked_step, typed(start)))
+
+
+def cond(condition: Any, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:
+    """`lax.cond`, whose branches may differ over different devices."""
+    axes: list[frozenset] = []
+
+    def typed(branch: Callable[[], State]) -> State:
+        leaves, structure = jax.tree.flatten(branch())
+        found = [varying_axes((leaf, condition)) for leaf in leaves]
+        if axes:
+            _widen(axes, found)
+        else:
+            axes.extend(found)
+        return structure.unflatten(map(vary, leaves, axes))
+
+    return _until_typed(
+        lambda: lax.cond(condition, lambda: typed(if_true), lambda: typed(if_false))
+    )
+
+
+def _widen(axes: list[frozenset], found: list[frozenset]) -> None:
+    if any(new - old for new, old in zip(found, axes, strict=True)):
+        axes[:] = [new | old for new, old in zip(found, axes, strict=True)]
+        raise _Widened
+
+
+def _until_typed(trace: Callable[[], State]) -> State:
     while True:  # Ends, since each retry adds a mesh axis to a leaf.
         try:
-            return lax.while_loop(checked_condition, checked_step, typed(start))
+            return trace()
         except _Widened:
             continue
 

@@ -108,7 +108,7 @@ def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
     no callback. Use what it returns: a traced check runs only if something depends on it.
     """
     if not is_traced(checks):
-        if any(_any_on_host(check.failed) for check in checks):
+        if any(any_on_host(check.failed) for check in checks):
             _raise_first(_first_failures(_spread(checks)))
         return result
     raised = _raise_when_run(tuple(checks))
@@ -120,7 +120,7 @@ def raise_on_failure(result: Result, checks: Sequence[Check]) -> Result:
     return jax.tree.map(tie, result)
 
 
-def _any_on_host(failed: Any) -> bool:
+def any_on_host(failed: Any) -> bool:
     on_other_hosts = not getattr(failed, "is_fully_addressable", True)
     return bool(failed.any() if on_other_hosts else np.asarray(failed).any())
 

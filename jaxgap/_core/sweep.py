@@ -1,7 +1,8 @@
 """Several reductions in one pass over the data. They have no derivative."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxgap._core.loops import while_loop
+
+Arrays = TypeVar("Arrays")
 
 # A CPU stores each term of a plain reduction, and runs a joint one scalar. It does fuse and
 # vectorise a joint reduction over a few long slices, so long axes are first folded this many times.
@@ -60,10 +63,16 @@ def fold(
     return fold(combine, identity, lambda *parts: parts, *parts)
 
 
-def stored(values: Array) -> Array:
-    """`values`, which hold no NaN, computed only once so that they equal themselves.
+def stored(values: Arrays) -> Arrays:
+    """`values`, whose first array holds no NaN, computed only once and where this call stands.
 
-    XLA may recompute an array in each of its uses, rounded differently. A loop that never runs
-    prevents that on every version, which `optimization_barrier` does not on jax 0.10.
+    XLA may recompute an array in each of its uses, rounded differently, or so late that what it is
+    read from has to be copied. A loop that never runs prevents that on every version, which
+    `optimization_barrier` does not on jax 0.10.
     """
-    return while_loop(lambda x: jnp.isnan(x[(0,) * x.ndim]), jnp.zeros_like, values)
+
+    def is_nan(values: Arrays) -> Array:
+        first = jax.tree.leaves(values)[0]
+        return jnp.isnan(first[(0,) * first.ndim])
+
+    return while_loop(is_nan, partial(jax.tree.map, jnp.zeros_like), values)

@@ -6,10 +6,11 @@ from functools import reduce
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import product
 from jaxgap._costs.costs import CostModel, Metric, Quadratic
 from jaxgap._costs.pricing import cost_factors, cost_matrix, cost_row, half_product
-from jaxgap._solvers.assignment.match import Matching, match
+from jaxgap._solvers.assignment.match import Matched, match
 from jaxgap._solvers.assignment.rows import match_rows
 
 # A search reads each row dozens of times. A thin product is as quick to recompute as to fetch from
@@ -26,14 +27,14 @@ def match_points(
     y_mask: Bool[Array, " m"] | None = None,
     allowed: Bool[Array, "n m"] | None = None,
     init: Float[Array, " m"] | None = None,
-) -> Matching:
+) -> Matched:
     """`match` for one pair of clouds. Only a square problem with one mask can go matrix-free."""
     thin = isinstance(cost, Quadratic) and y.shape[1] < THIN_FACTORS
     square = len(x) == len(y) and x_mask is y_mask
     if not square or len(x) <= (MOST_STORED_IF_THIN if thin else MOST_STORED):
         costs = cost_matrix(cost, x, y)
         costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
-        return match(costs, x_mask, y_mask, init)
+        return match(DoubleWord(costs), x_mask, y_mask, init)
     row = _row_loader(cost, x, y, thin)
     if allowed is None:
         return match_rows(row, x_mask, init)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.batching import map_problems
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import divide, log_mass
 from jaxgap._core.status import Check
 from jaxgap._fit.collinearity import Spread
@@ -169,8 +170,8 @@ def build_model(task: Task) -> tuple[Model, list[Check]]:
     features = centred(features)
     amounts = jnp.where(cells, amounts, 0)
     seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
-    problems = jnp.where(cells, costs, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
-    fitted = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
+    problems = DoubleWord(costs).where(cells, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
+    fitted, _ = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
     likelihood = Entropic(features, seen, log_mass(seen), shares)
     model = Model(likelihood, fitted.log_plan, units, spread_of(features))
     return model, [*checks, check_convergence(fitted.converged)]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgap._core.broadcast import broadcast, over_axes
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_floats, as_mask, as_points, batch_shape
 from jaxgap._core.labels import check_label_order
 from jaxgap._core.numerics import product
@@ -59,6 +60,7 @@ def _plan(
         allowed = places.allowed if allowed is None else allowed
         places = (places.features,) if isinstance(places, Flows) else (places.x, places.y)  # pyright: ignore[reportAttributeAccessIssue]
     margins = {"a": (a, "rows"), "b": (b, "columns"), "allowed": (allowed, "rows columns")}
+    a, b = (None if w is None else DoubleWord(w) for w in (a, b))
     if len(places) == 1:
         batch_shape(features=(places[0], "rows columns features"), **margins)
         a, b = complete_weights(a, b, places[0].shape[-3:-1], places[0].dtype)
@@ -67,9 +69,9 @@ def _plan(
         x, y = places
         batch_shape(x=(x, "rows x_coordinates"), y=(y, "columns y_coordinates"), **margins)
         a, b = complete_weights(a, b, (x.shape[-2], y.shape[-2]), x.dtype)
-        costs, of_points = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a, b)
+        costs, of_points = broadcast(partial(_price, cost), [2, 2, 1, 1], x, y, a.high, b.high)
     costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
-    found, checks = solve_transport(costs, a, b, epsilon)
+    found, checks = solve_transport(DoubleWord(costs), a, b, epsilon)
     checks = [*of_table, *of_points, *checks]
     return nan_unless_ok(found.plan, status_of(checks)), checks
 

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.broadcast import broadcast
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import divide, log_mass
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, status_of
@@ -38,7 +39,7 @@ def entropic_gap(cost: CostModel, observed: Observation, epsilon: Float[Array, "
 
     seen = divide(amounts, amounts.sum())
     a, b = seen.sum(axis=1), seen.sum(axis=0)
-    least, found = entropic_value(costs, a, b, epsilon)
+    least, found = entropic_value(DoubleWord(costs), a, b, epsilon)
     log_product = log_mass(a)[:, None] + log_mass(b)[None]
     price = jnp.where(seen > 0, costs, 0) + epsilon * (log_mass(seen) - log_product)
     # The same number as the difference of the two objectives, but free of its cancellation.

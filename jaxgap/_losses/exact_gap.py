@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import over_axes
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.status import Check, Status
@@ -54,7 +55,12 @@ def exact_gaps(
     solve, excess = (_match, _excess_of_pairs) if paired else (_transport, _excess_of_table)
     values, optimum = envelope(
         lambda optimum: over_axes(partial(excess, cost), axes)(observed, optimum),
-        lambda: map_problems(Partial(solve, cost), (observed, init), axes),
+        lambda: map_problems(
+            Partial(solve, cost),
+            (observed, init),
+            axes,
+            2**16 // observed.x.shape[-2] ** 2 if paired else 1,
+        ),
         # A plan moves with the observed margins, but a matching has none to move with.
         "constant" if paired else "unknown",
     )
@@ -111,9 +117,10 @@ def _excess_of_pairs(cost: CostModel, pairs: Pairs, optimum: _Optimum) -> Array:
 
 
 def _transport(cost: CostModel, table: Observation, _: Array | None) -> _Optimum:
-    a, b = (divide(margin, margin.sum()) for margin in table.margins())
-    found = exact_plan(jnp.where(table.open_cells(), table.costs(cost), jnp.inf), a, b)
-    return _Optimum(*jax.tree.map(finite, found))
+    amounts, costs = table.amounts(), jnp.where(table.open_cells(), table.costs(cost), jnp.inf)
+    # Summed in double words, the margins are the observation's own, and so feasible.
+    found = exact_plan(DoubleWord(costs), *(DoubleWord(t).total() for t in (amounts, amounts.T)))
+    return _Optimum(*jax.tree.map(finite, found._replace(plan=divide(found.plan, table.mass()))))
 
 
 def _excess_of_table(cost: CostModel, table: Observation, optimum: _Optimum) -> Array:

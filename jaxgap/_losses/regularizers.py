@@ -10,6 +10,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import Motion
 from jaxgap._core.numerics import log_mass
 from jaxgap._core.slopes import slope_only
@@ -74,14 +75,14 @@ def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
 
 
 def _best_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    found = match(-scores)
+    found = match(DoubleWord(-scores))
     permutation = jax.nn.one_hot(found.columns, len(scores), dtype=scores.dtype)
     return jnp.where(found.status == Status.OK, permutation, jnp.nan)
 
 
 def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
     uniform = jnp.full(len(scores), 1 / len(scores), scores.dtype)
-    found = entropic_plan(-scores, uniform, uniform, jnp.ones((), scores.dtype))
+    found = entropic_plan(DoubleWord(-scores), uniform, uniform, jnp.ones((), scores.dtype))
     return jnp.where(found.converged, len(scores) * found.plan(uniform, uniform), jnp.nan)
 
 

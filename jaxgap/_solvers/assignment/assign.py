@@ -1,6 +1,9 @@
 """The public entries: `assign` and `linear_sum_assignment`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import equinox as eqx
@@ -10,12 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
-from jaxgap._core.inputs import as_mask, as_numbers, batch_shape, is_traced
-from jaxgap._core.numerics import bits
-from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
+from jaxgap._core.inputs import (
+    as_double_word,
+    as_mask,
+    as_numbers,
+    batch_shape,
+    is_rounded,
+    is_traced,
+    working_dtype,
+)
+from jaxgap._core.platforms import has_float64
+from jaxgap._core.status import Check, Status, any_on_host, nan_unless_ok, raise_on_failure
 from jaxgap._solvers.assignment.dispatch import Backend
-from jaxgap._solvers.assignment.match import Matching, match
+from jaxgap._solvers.assignment.match import Matched, match
+from jaxgap._solvers.assignment.passes import Strategy, in_passes, once, once_then_in_passes
+from jaxgap._solvers.refinement import integer_detail
 
 
 class Assignment(eqx.Module):
@@ -70,6 +84,9 @@ def assign(
         backend: `"cpu"`, `"xla"` (any accelerator) or `"mosaic"` (the NVIDIA GPU kernel). The
             default picks the best one that the device can run.
 
+    Raises:
+        SolveError: If a cost is NaN, or no matching exists.
+
     Examples:
         >>> s = jg.assign([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         >>> s.columns.tolist(), float(s.value)
@@ -89,47 +106,71 @@ def assign(
         column_mask=(arrays[2], "columns"),
         init=(arrays[3], "columns"),
     )
-    given = np.dtype(arrays[0].dtype)
-    narrow = jnp.issubdtype(given, jnp.floating) and given.itemsize < 8
-    real = np.dtype("float32") if narrow else jax.dtypes.canonicalize_dtype(float)
-    solve = partial(_assign, *arrays, maximize=bool(maximize), real=real, backend=backend)
-    if narrow or given.itemsize < 4 or is_traced(arrays):
-        result, checks = solve()
-    else:
-        # Rounding doubles or large integers to float32 could change the answer.
-        with jax.core.eval_context(), jax.enable_x64(True):
-            result, checks = solve()
+    cost, *options = arrays
+    solve = partial(_assign, maximize=bool(maximize), real=working_dtype(cost), backend=backend)
+    on_host = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced(options)
+    with _double_precision() if on_host else nullcontext():
+        result, checks = _assign_sharply(solve, cost, options)
     return raise_on_failure(result, checks) if throw else result
 
 
-@partial(jax.jit, static_argnames=("maximize", "real", "backend"))
+@contextmanager
+def _double_precision() -> Iterator[None]:
+    """Compute at once, even inside a trace, and in float64 if the device has it."""
+    with jax.core.eval_context(), jax.enable_x64(has_float64()):
+        yield
+
+
+def _assign_sharply(
+    solve: Callable, cost: Array | np.ndarray, options: list
+) -> tuple[Assignment, tuple[Check, ...]]:
+    """Few answers are blurred, so an eager call compiles the refinement only for one that is."""
+    whole = not jnp.issubdtype(cost.dtype, jnp.floating)
+    detail = integer_detail(max(1, min(cost.shape[-2:]))) if whole else np.inf
+    if isinstance(cost, np.ndarray) and is_rounded(cost) and working_dtype(cost) == np.float32:
+        return solve(as_double_word("cost", cost), *options, detail=0.0, strategy=in_passes)
+    solve = partial(solve, cost, *options, detail=detail)
+    if not is_traced((cost, options)):
+        result, checks = solve(strategy=once)
+        if not is_traced(result.status):
+            if not any_on_host(result.status):
+                return result, ()
+            blurred = any_on_host(result.status == Status.NOT_CONVERGED)
+            return solve(strategy=in_passes) if blurred else (result, checks)
+    return solve(strategy=once_then_in_passes)
+
+
+@partial(jax.jit, static_argnames=("maximize", "real", "backend", "detail", "strategy"))
 def _assign(
-    cost: Array,
-    row_mask: Any,
-    column_mask: Any,
-    init: Any,
+    cost: Array | DoubleWord,
+    row_mask: Array | None,
+    column_mask: Array | None,
+    init: Array | None,
     maximize: bool,
     real: np.dtype,
     backend: str,
+    detail: float,
+    strategy: Strategy,
 ) -> tuple[Assignment, tuple[Check, ...]]:
     sign = -1 if maximize else 1
-    floating = jnp.issubdtype(cost.dtype, jnp.floating)
-    work = jnp.promote_types(cost.dtype, "float32") if floating else jnp.result_type(float)
+    cost = cost if isinstance(cost, DoubleWord) else as_double_word("cost", cost)
 
-    def solve() -> Matching:
-        start = None if init is None else sign * init.astype(work)
-        if jnp.issubdtype(cost.dtype, jnp.integer) and cost.size:
-            return _match_integers(cost, row_mask, column_mask, start, maximize, work, backend)
-        oriented = -cost.astype(work) if maximize else cost.astype(work)
-        return match(oriented, row_mask, column_mask, start, backend)
+    def solve() -> Matched:
+        start = None if init is None else sign * init.astype(cost.high.dtype)
+        oriented = cost.negated() if maximize else cost
+        return match(oriented, row_mask, column_mask, start, detail, backend, strategy)
 
-    def total(matching: Matching) -> Array:
-        columns = matching.columns[..., None]
-        if not cost.size:
-            return jnp.zeros(matching.status.shape, work)
-        spread = cost.reshape((1,) * (columns.ndim - cost.ndim) + cost.shape)
-        matched = jnp.take_along_axis(spread, jnp.maximum(columns, 0), -1, "promise_in_bounds")
-        return jnp.where(columns >= 0, matched.astype(work), 0).sum((-2, -1))
+    def total(found: Matched) -> Array:
+        if not cost.high.size:
+            return jnp.zeros(found.status.shape, cost.high.dtype)
+        columns = jnp.maximum(found.columns, 0)[..., None]
+
+        def of_pairs(part: Array) -> Array:
+            spread = part.reshape((1,) * (columns.ndim - part.ndim) + part.shape)
+            return jnp.take_along_axis(spread, columns, -1, "promise_in_bounds")[..., 0]
+
+        matched = jax.tree.map(of_pairs, cost).where(found.columns >= 0, 0)
+        return matched.high.sum(-1) if matched.low is None else matched.total().high
 
     value, (columns, row_duals, column_duals, status) = envelope(total, solve, "constant")
     value, row_duals, column_duals = (
@@ -154,48 +195,44 @@ def _assign(
     return Assignment(columns, value, row_duals, column_duals, status), checks
 
 
-def _match_integers(
-    cost: Array, row_mask: Any, column_mask: Any, init: Any, maximize: bool, work: Any, backend: str
-) -> Matching:
-    """Take off the best entry in integer arithmetic, so that a large offset costs no digits."""
-    rows = jnp.ones(cost.shape[-2], bool) if row_mask is None else row_mask
-    columns = jnp.ones(cost.shape[-1], bool) if column_mask is None else column_mask
-    real = rows[..., :, None] & columns[..., None, :]
-    # Flipping the bits reverses the order without overflow.
-    ordered = jnp.where(real, ~cost if maximize else cost, jnp.iinfo(cost.dtype).max)
-    least = ordered.min((-2, -1), keepdims=True)
-    excess = bits(ordered - least, "uint")
-    found = match(excess.astype(work), row_mask, column_mask, init, backend)
-    offset = (-(~least).astype(work) if maximize else least.astype(work))[..., 0]
-    # The offset returns to the side that is matched in full.
-    wide = rows.sum(-1, keepdims=True) <= columns.sum(-1, keepdims=True)
-    return found._replace(
-        row_duals=found.row_duals + jnp.where(wide & rows, offset, 0),
-        column_duals=found.column_duals + jnp.where(~wide & columns, offset, 0),
-    )
-
-
 def linear_sum_assignment(
-    cost: ArrayLike, maximize: bool = False
-) -> tuple[Int32[Array, "*batch pairs"], Int32[Array, "*batch pairs"]]:
+    cost_matrix: ArrayLike, maximize: bool = False, *, throw: bool = True
+) -> tuple[Any, Any]:
     """The rows and columns of a best matching, in row order, as SciPy's function gives them.
 
     It also takes leading batch axes, and works under `jit` and `vmap`.
+
+    Args:
+        cost_matrix: As `cost` in [`assign`][jaxgap.assign].
+        maximize: Seek the greatest total instead.
+        throw: If false, the rows and columns of a failed problem are all -1.
+
+    Returns:
+        JAX arrays for a JAX array, and otherwise NumPy's.
+
+    Raises:
+        SolveError: If a cost is NaN, or no matching exists. As in SciPy, that is a `ValueError`.
 
     Examples:
         >>> rows, columns = jg.linear_sum_assignment([[9, 9], [1, 5], [6, 2]])
         >>> rows.tolist(), columns.tolist()
         ([1, 2], [0, 1])
     """
-    result = assign(cost, maximize)
-    return _matched_pairs(
-        result.columns, min(result.columns.shape[-1], result.column_duals.shape[-1])
-    )
+    cost = as_numbers("cost_matrix", cost_matrix)
+    if isinstance(cost, jax.Array):
+        return _jitted_pairs(jnp, assign(cost, maximize, throw=throw).columns, min(cost.shape[-2:]))
+    with jax.core.eval_context():
+        columns = np.array(assign(cost, maximize, throw=throw).columns, np.intp)
+    return _matched_pairs(np, columns, min(cost.shape[-2:]))
 
 
-@partial(jax.jit, static_argnums=1)
-def _matched_pairs(columns: Int32[Array, "*batch rows"], count: int) -> tuple[Array, Array]:
+def _matched_pairs(numpy: ModuleType, columns: Any, count: int) -> tuple[Any, Any]:
     if count == columns.shape[-1]:
-        return jnp.broadcast_to(jnp.arange(count, dtype="int32"), columns.shape), columns
-    rows = jnp.argsort(columns < 0, stable=True)[..., :count].astype("int32")
-    return rows, jnp.take_along_axis(columns, rows, -1)
+        rows = numpy.broadcast_to(numpy.arange(count, dtype=columns.dtype), columns.shape)
+    else:
+        rows = numpy.argsort(columns < 0, stable=True)[..., :count].astype(columns.dtype)
+        columns = numpy.take_along_axis(columns, rows, -1)
+    return numpy.where(columns < 0, -1, rows), columns
+
+
+_jitted_pairs = jax.jit(_matched_pairs, static_argnums=(0, 2))

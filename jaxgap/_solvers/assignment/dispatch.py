@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxgap._core.batching import by_platform
+from jaxgap._core.loops import cond
+from jaxgap._core.platforms import by_platform
 from jaxgap._solvers.assignment.certificate import is_certified
 from jaxgap._solvers.assignment.cpu import solve_on_cpu
 from jaxgap._solvers.assignment.problem import Problems, Solutions
@@ -22,6 +23,7 @@ KERNEL_COLUMNS = {4: 2048, 8: 1024}
 KERNEL_GENERATIONS = ("9", "10")
 
 
+@jax.jit(static_argnums=1)
 def solve_batch(problems: Problems, backend: str) -> Solutions:
     if backend not in get_args(Backend):
         raise ValueError(f"`backend` must be one of {get_args(Backend)}, not {backend!r}.")
@@ -38,7 +40,7 @@ def _solve_on_accelerator(problems: Problems) -> Solutions:
 
 def _solve_checked(problems: Problems) -> Solutions:
     found, certified = run_kernel(problems)
-    return lax.cond(certified.all(), lambda: found, partial(_mend, problems, found, certified))
+    return cond(certified.all(), lambda: found, partial(_mend, problems, found, certified))
 
 
 def _mend(problems: Problems, found: Solutions, certified: Bool[Array, " batch"]) -> Solutions:

@@ -1,21 +1,26 @@
 """Bring any batch of problems to the solver's form (wide, unpadded rows first), and back."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxgap._core.batching import over_batch
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import broadcast_batch
+from jaxgap._core.loops import cond
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment.dispatch import solve_batch
+from jaxgap._solvers.assignment.passes import Job, Pairing, Strategy, in_passes, inverse, take
 from jaxgap._solvers.assignment.problem import Problems, Solutions
+from jaxgap._solvers.refinement import Shift
 
 
-class Matching(NamedTuple):
+class Matched(NamedTuple):
     """A least-cost matching with the duals that prove it. A failed problem matches nothing."""
 
     columns: Int32[Array, "*batch rows"]
@@ -23,128 +28,125 @@ class Matching(NamedTuple):
     column_duals: Float[Array, "*batch columns"]
     status: Int32[Array, "*batch"]
 
+    @staticmethod
+    def of(pairing: Pairing) -> "Matched":
+        columns = jnp.where(pairing.status[..., None] == Status.OK, pairing.columns, -1)
+        return Matched(columns, pairing.row_duals, pairing.column_duals, pairing.status)
 
-@partial(jax.jit, static_argnames="backend")
+
+class _Batch(NamedTuple):
+    cost: DoubleWord
+    row_mask: Bool[Array, "batch rows"] | None
+    column_mask: Bool[Array, "batch columns"] | None
+    init: Float[Array, "batch columns"] | None
+
+
+@partial(jax.jit, static_argnames=("backend", "strategy"))
 def match(
-    cost: Float[Array, "*batch rows columns"],
+    cost: DoubleWord,
     row_mask: Bool[Array, "*batch rows"] | None = None,
     column_mask: Bool[Array, "*batch columns"] | None = None,
     init: Float[Array, "*batch columns"] | None = None,
+    detail: ArrayLike = np.inf,
     backend: str = "auto",
-) -> Matching:
-    """Solve without gradients or errors. `init` holds column duals; NaN asks for a cold start."""
-    arrays = broadcast_batch(
-        cost=(cost, "rows columns"),
+    strategy: Strategy = in_passes,
+) -> Matched:
+    """Solve without gradients or errors. `init` holds column duals; NaN asks for a cold start.
+
+    `detail` is as in `refine`.
+    """
+    dtype = cost.high.dtype
+    high, low, *rest, detail = broadcast_batch(
+        cost=(cost.high, "rows columns"),
+        low=(cost.low, "rows columns"),
         row_mask=(row_mask, "rows"),
         column_mask=(column_mask, "columns"),
-        init=(None if init is None else init.astype(cost.dtype), "columns"),
+        init=(None if init is None else init.astype(dtype), "columns"),
+        detail=(jnp.asarray(detail, dtype), ""),
     )
-    *batch, n, m = arrays[0].shape
+    *batch, n, m = high.shape
     if 0 in (*batch, n, m):
-        u, v = (jnp.zeros((*batch, size), cost.dtype) for size in (n, m))
-        return Matching(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
-    return over_batch(lambda _, arrays: _match_batch(backend, *arrays), (), arrays, len(batch))
+        u, v = (jnp.zeros((*batch, size), dtype) for size in (n, m))
+        return Matched(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
+
+    def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
+        return _match_batch(partial(_solve, backend, strategy, arrays[1]), arrays[0])
+
+    return over_batch(match_batch, None, (_Batch(DoubleWord(high, low), *rest), detail), len(batch))
 
 
-def _match_batch(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> Matching:
-    batch, n, m = cost.shape
-    masked = row_mask is not None or column_mask is not None
-    if masked:
+def _match_batch(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Matched:
+    cost, row_mask, column_mask, init = problems
+    batch, n, m = cost.high.shape
+    if row_mask is not None or column_mask is not None:
         row_mask = jnp.ones((batch, n), bool) if row_mask is None else row_mask
         column_mask = jnp.ones((batch, m), bool) if column_mask is None else column_mask
-        cost = jnp.where(row_mask[:, :, None] & column_mask[:, None, :], cost, jnp.inf)
+        cost = cost.where(row_mask[:, :, None] & column_mask[:, None, :], np.inf)
     if n <= m:
-        pairs = _match_wide(backend, cost, row_mask, column_mask, init)
-    else:
-        pairs = _match_wide(
-            backend, cost.mT, column_mask, row_mask, _row_duals(cost, init)
-        ).transposed()
-    return pairs.matching()
+        return Matched.of(_match_wide(solve, _Batch(cost, row_mask, column_mask, init)))
+    start = None if init is None else _row_duals(cost.high, init)
+    turned = _Batch(jax.tree.map(jnp.matrix_transpose, cost), column_mask, row_mask, start)
+    return Matched.of(_match_wide(solve, turned).transposed())
 
 
-class _Pairing(NamedTuple):
-    columns: Array
-    rows: Array
-    row_duals: Array
-    column_duals: Array
-    status: Array
-
-    def transposed(self) -> "_Pairing":
-        return _Pairing(self.rows, self.columns, self.column_duals, self.row_duals, self.status)
-
-    def matching(self) -> Matching:
-        columns = jnp.where(self.status[..., None] == Status.OK, self.columns, -1)
-        return Matching(columns, self.row_duals, self.column_duals, self.status)
-
-
-def _row_duals(cost: Array, column_duals: Array | None) -> Any:
-    if column_duals is None:
-        return None
+def _row_duals(cost: Array, column_duals: Array) -> Array:
     return jnp.where(cost < jnp.inf, cost - column_duals[:, None, :], jnp.inf).min(-1)
-
-
-def _take(x: Array, index: Array) -> Array:
-    return jnp.take_along_axis(x, index, -1, mode="clip")
 
 
 def real_first(mask: Array, size: int) -> Array:
     """The first `size` places that `mask` marks, then the mask's length as filler."""
-    return _inverse(jnp.where(mask, jnp.cumsum(mask, -1, "int32") - 1, -1), size, mask.shape[-1])
+    return inverse(jnp.where(mask, jnp.cumsum(mask, -1, "int32") - 1, -1), size, mask.shape[-1])
 
 
-def _inverse(index: Array, size: int, fill: int = -1) -> Array:
-    if index.ndim > 1:
-        return jax.vmap(partial(_inverse, size=size, fill=fill))(index)
-    places = jnp.arange(len(index), dtype="int32")
-    inverse = jnp.full(size, fill, "int32")
-    return inverse.at[index].set(places, mode="drop", wrap_negative_indices=False)
-
-
-def _match_wide(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
+def _match_wide(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Pairing:
     """Masks may leave a problem with more rows than columns; it is then solved transposed."""
-    if row_mask is None:
-        return _solve(backend, cost, None, None, init)
-    _, n, m = cost.shape
+    cost, row_mask, column_mask, init = problems
+    if row_mask is None or column_mask is None:
+        return solve(problems)
+    _, n, m = cost.high.shape
     tall = (row_mask.sum(-1) > column_mask.sum(-1))[:, None]
     kept = real_first(column_mask, n)
 
-    def widen(x: Array, fill: Any) -> Array:
+    def widen(x: Array, fill: float) -> Array:
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, m - n)], constant_values=fill)
 
-    def transpose_tall() -> tuple[Array, Any]:
-        turned = widen(_take(cost, kept[:, None, :]).mT, jnp.inf)
+    def turn(part: Array) -> Array:
+        turned = widen(take(part, kept[:, None, :]).mT, jnp.inf)
         turned = jnp.where((kept < m)[:, :, None], turned, jnp.inf)
-        start = None if init is None else jnp.where(tall, widen(_row_duals(cost, init), 0), init)
-        return jnp.where(tall[:, :, None], turned, cost), start
+        return jnp.where(tall[:, :, None], turned, part)
 
-    cost, init = lax.cond(tall.any(), transpose_tall, lambda: (cost, init))
-    found = _solve(
-        backend,
-        cost,
-        jnp.where(tall, kept < m, row_mask),
-        jnp.where(tall, widen(row_mask, False), column_mask),
-        init,
-    )
+    def transpose_tall() -> tuple[DoubleWord, Array | None]:
+        if init is None:
+            return jax.tree.map(turn, cost), None
+        start = jnp.where(tall, widen(_row_duals(cost.high, init), 0), init)
+        return jax.tree.map(turn, cost), start
+
+    wide, start = cond(tall.any(), transpose_tall, lambda: (cost, init))
+    real_rows = jnp.where(tall, kept < m, row_mask)
+    real_columns = jnp.where(tall, widen(row_mask, False), column_mask)
+    found = solve(_Batch(wide, real_rows, real_columns, start))
     place = jnp.cumsum(column_mask, -1, "int32") - 1
-    turned_back = _Pairing(
-        jnp.where(found.rows[:, :n] < 0, -1, _take(kept, found.rows[:, :n])),
-        jnp.where(column_mask, _take(found.columns, place), -1),
+    turned_back = (
+        jnp.where(found.rows[:, :n] < 0, -1, take(kept, found.rows[:, :n])),
+        jnp.where(column_mask, take(found.columns, place), -1),
         found.column_duals[:, :n],
-        jnp.where(column_mask, _take(found.row_duals, place), 0),
-        found.status[:, None],
+        jnp.where(column_mask, take(found.row_duals, place), 0),
     )
-    chosen = (jnp.where(tall, a, b) for a, b in zip(turned_back[:4], found[:4], strict=True))
-    return _Pairing(*chosen, status=found.status)
+    chosen = (jnp.where(tall, a, b) for a, b in zip(turned_back, found[:4], strict=True))
+    return Pairing(*chosen, status=found.status)
 
 
-def _solve(backend: str, cost: Array, row_mask: Any, column_mask: Any, init: Any) -> _Pairing:
-    _, n, m = cost.shape
+def _solve(backend: str, strategy: Strategy, detail: Array, problems: _Batch) -> Pairing:
+    cost, row_mask, column_mask, init = problems
+    batch, n, m = cost.high.shape
     queue = None if row_mask is None else real_first(row_mask, m)
-    return pairing_of(solve_batch(Problems(cost, queue, column_mask, init), backend), n)
 
+    def solve(shift: Shift | None, is_first: ArrayLike) -> Solutions:
+        reduced = cost.high
+        if shift is not None:
+            reduced = cond(is_first, lambda: cost.high, lambda: shift.reduced(cost))
+        start = None if init is None else jnp.where(is_first, init, np.nan)
+        return solve_batch(Problems(reduced, queue, column_mask, start), backend)
 
-def pairing_of(solutions: Solutions, rows: int) -> _Pairing:
-    owner, column_duals, matched, status = solutions
-    columns = _inverse(owner, rows)
-    row_duals = jnp.where(columns < 0, 0, _take(matched - column_duals, columns))
-    return _Pairing(columns, owner, row_duals, column_duals, status)
+    is_real = jnp.ones((batch, m), bool) if column_mask is None else column_mask
+    return strategy(Job(solve, n, is_real, cost.high.dtype, detail))

@@ -1,24 +1,28 @@
 """Matching without a matrix: rows are computed when the search needs them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import fold_range
 from jaxgap._solvers.assignment import simd
-from jaxgap._solvers.assignment.match import Matching, pairing_of, real_first
-from jaxgap._solvers.assignment.problem import INT, Problem
+from jaxgap._solvers.assignment.match import Matched, real_first
+from jaxgap._solvers.assignment.passes import Job, in_passes
+from jaxgap._solvers.assignment.problem import INT, Problem, Solutions
 from jaxgap._solvers.assignment.solve import solve
+from jaxgap._solvers.refinement import Shift
 
 
 def match_rows(
     load_row: Callable[[Array], Float[Array, " size"]],
     mask: Bool[Array, " size"] | None = None,
     init: Float[Array, " size"] | None = None,
-) -> Matching:
+) -> Matched:
     """`match` for one square problem whose row `i` is `load_row(i)`, in memory linear in its size.
 
     `mask` marks the real rows and columns alike. It has no derivative.
@@ -34,26 +38,36 @@ def match_rows(
     count = size if mask is None else mask.sum(dtype=INT)
     queue = real_first(is_real, width)
 
-    def padded_row(row: Array) -> Array:
+    def padded_row(shift: Shift, is_first: ArrayLike, row: Array) -> Array:
         def compute(*_: Array) -> Array:
             costs = widen(load_row(jnp.minimum(row, size - 1)), np.inf)
             return costs if mask is None else jnp.where(is_real, costs, np.inf)
 
+        def reduce(_: Array, costs: Array) -> Array:
+            own = jax.tree.map(lambda part: simd.get(part, row), shift.rows)
+            return DoubleWord(costs).minus(own.plus(shift.columns))
+
         # A loop of one turn makes XLA compute the row once. Copies of the computation could round
         # differently, and the search compares their results for equality.
-        return fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
+        costs = fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
+        return fold_range(jnp.logical_not(is_first).astype(INT), reduce, costs)
 
-    problem = Problem(
-        lanes=simd.lanes(width, dtype),
-        load_row=padded_row,
-        entry=simd.entry,
-        queued=lambda place: simd.get(queue, place),
-        shape=(size, size),
-        rows=count,
-        columns=count,
-        is_real=is_real,
-        init=None if init is None else widen(init.astype(dtype), 0),
-        dtype=dtype,
-    )
-    found = pairing_of(solve(problem), size)
-    return found._replace(column_duals=found.column_duals[:size]).matching()
+    def solve_shifted(shift: Shift | None, is_first: ArrayLike) -> Solutions:
+        assert shift is not None
+        start = None if init is None else jnp.where(is_first, widen(init.astype(dtype), 0), np.nan)
+        problem = Problem(
+            lanes=simd.lanes(width, dtype),
+            load_row=partial(padded_row, shift, is_first),
+            entry=simd.entry,
+            queued=lambda place: simd.get(queue, place),
+            shape=(size, size),
+            rows=count,
+            columns=count,
+            is_real=is_real,
+            init=start,
+            dtype=dtype,
+        )
+        return solve(problem)
+
+    found = in_passes(Job(solve_shifted, size, is_real, dtype, np.inf))
+    return Matched.of(found._replace(column_duals=found.column_duals[:size]))

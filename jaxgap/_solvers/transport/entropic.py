@@ -14,6 +14,7 @@ from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.batching import map_problems
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import as_floats, as_numbers, is_traced
 from jaxgap._core.loops import while_loop
@@ -74,7 +75,7 @@ def check_convergence(converged: Bool[Array, ""]) -> Check:
 
 
 def entropic_value(
-    cost: Float[Array, "n m"], a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
+    cost: DoubleWord, a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
 ) -> tuple[Float[Array, ""], EntropicPlan]:
     """The value and the optimum, both differentiable. A cost that is not finite forbids."""
 
@@ -84,9 +85,11 @@ def entropic_value(
         log_density = jnp.where(used, optimum.log_density, 0)
         # With its linear part taken out, a large epsilon does not magnify the density's rounding.
         linear = chance * jnp.where(used, jnp.expm1(log_density), -1)
-        value = jnp.sum(plan * jnp.where(used, cost, 0) + epsilon * (plan * log_density - linear))
+        value = jnp.sum(
+            plan * jnp.where(used, cost.high, 0) + epsilon * (plan * log_density - linear)
+        )
         # Pairing at random is a plan too, and for a huge epsilon it is the more accurate.
-        value -= lax.stop_gradient(jnp.fmax(value - product(a, product(cost, b)), 0))
+        value -= lax.stop_gradient(jnp.fmax(value - product(a, product(cost.high, b)), 0))
         # The plan meets its margins, so the constraints add a slope and no value.
         return value + slope_only(
             jnp.sum(optimum.row_duals * (a - plan.sum(axis=1)))
@@ -97,18 +100,17 @@ def entropic_value(
 
 
 def entropic_plan(
-    cost: Float[Array, "n m"], a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
+    cost: DoubleWord, a: Float[Array, " n"], b: Float[Array, " m"], epsilon: Array
 ) -> EntropicPlan:
     """The optimum alone, which can also be differentiated in forward mode."""
-    problem = cost, a, b, epsilon
-    return _follow(map_problems(_solve, problem, 0), *problem)
+    return _follow(map_problems(_solve, (cost, a, b, epsilon), 0), cost.high, a, b, epsilon)
 
 
-def _solve(cost: Array, a: Array, b: Array, epsilon: Array) -> EntropicPlan:
+def _solve(costs: DoubleWord, a: Array, b: Array, epsilon: Array) -> EntropicPlan:
     """Rows and columns without mass get no duals here: `_follow` fills them in."""
-    scaled = anneal(cost, a, b, epsilon, _sinkhorn)
+    cost, (scaled, column_duals) = costs.high, anneal(costs, a, b, epsilon, _sinkhorn)
     log_density = scaled.log_plan - log_mass(a)[:, None] - log_mass(b)[None]
-    column_duals = jnp.where(b > 0, epsilon * (scaled.potentials - log_mass(b)), 0)
+    column_duals = jnp.where(b > 0, column_duals, 0)
     # Any cell would give a row's dual, and its heaviest do so with the least rounding.
     heavy = scaled.log_plan >= log_mass(a)[:, None] - math.log(2 * len(b))
     row_duals = jnp.where(heavy, cost + epsilon * log_density - column_duals[None], -jnp.inf).max(1)
@@ -171,10 +173,12 @@ def _follow(found: EntropicPlan, cost: Array, a: Array, b: Array, epsilon: Array
     allowed = jnp.isfinite(cost)
     live = (a > 0)[:, None] & (b > 0)[None]
     slack = jnp.where(allowed, cost, 0) - found.row_duals[:, None] - found.column_duals[None]
+    # The solver's densities meet the margins more closely than any rebuilt from its duals.
+    known = -lax.stop_gradient(epsilon) * found.log_density
+    slack = jnp.where(live & jnp.isfinite(known), known + slope_only(slack), slack)
     # Cells this dear carry nothing, and the derivative of their score in epsilon would overflow.
     dear = jnp.sqrt(jnp.finfo(cost.dtype).max) * lax.stop_gradient(epsilon)
     scores = -jnp.minimum(slack, dear) / epsilon
-    # The solver's densities meet the margins more closely than any rebuilt from its duals.
     scores = jnp.where(live, found.log_density + slope_only(scores), scores)
     scores = jnp.where(allowed, scores, -jnp.inf)
 

@@ -1,126 +1,199 @@
 """Exact transport between any weights."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxgap._core.batching import map_problems
-from jaxgap._core.inputs import broadcast_batch
-from jaxgap._core.loops import while_loop
-from jaxgap._core.numerics import finite
+from jaxgap._core.double_word import DoubleWord
+from jaxgap._core.loops import cond, while_loop
+from jaxgap._core.numerics import divide, finite, power_of_two
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.match import match
+from jaxgap._solvers.assignment.passes import unchecked
+from jaxgap._solvers.assignment.problem import INT
 from jaxgap._solvers.assignment.solve import DUAL_LIMIT
+from jaxgap._solvers.refinement import Pass, Shift, no_shift, refine
 from jaxgap._solvers.transport import simplex
 
 # From this size, handing equal weights to the assignment solver repays compiling it too.
 ASSIGNMENT_SIZE = 256
+# How many of its own roundings a margin may be missed by, where the weights do not balance exactly.
+MARGIN_ROUNDINGS = 8
+# The share of the duals' size by which their value may differ from the plan's, in roundings.
+_DUALITY_ROUNDINGS = 64
+# Prices stay this far below the largest float.
+_HEADROOM = 256
 
 
 class ExactPlan(NamedTuple):
     """A least-cost plan, with duals whose sums lie under the cost and meet it on the plan."""
 
-    plan: Float[Array, "*batch rows columns"]
-    row_duals: Float[Array, "*batch rows"]
-    column_duals: Float[Array, "*batch columns"]
-    status: Int32[Array, "*batch"]
+    plan: Float[Array, "rows columns"]
+    row_duals: Float[Array, " rows"]
+    column_duals: Float[Array, " columns"]
+    status: Int32[Array, ""]
+
+
+class _Basis(NamedTuple):
+    """The cells that a plan may use. Filler carries nothing."""
+
+    rows: Int32[Array, " cells"]
+    columns: Int32[Array, " cells"]
+    flow: Float[Array, " cells"]
+    status: Int32[Array, ""]
 
 
 @jax.jit
 def exact_plan(
-    cost: Float[Array, "*batch rows columns"],
-    a: Float[Array, "*batch rows"],
-    b: Float[Array, "*batch columns"],
+    cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: ArrayLike = np.inf
 ) -> ExactPlan:
-    """Solve without gradients or errors. The weights are non-negative, with equal sums."""
-    dtype = jnp.result_type(cost, a, b)
-    arrays = broadcast_batch(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
-    return map_problems(_solve, tuple(x.astype(dtype) for x in arrays), arrays[0].ndim - 2)
+    """Solve one problem, without gradients or errors. `detail` is as in `refine`.
+
+    The weights are non-negative, and `b` is scaled to the sum of `a`.
+    """
+    dtype = jnp.result_type(cost.high, a.high, b.high)
+    rounding = max(np.finfo(side.high.dtype).eps for side in (a, b))
+    problem = jax.tree.map(lambda part: jnp.asarray(part, dtype), (cost, a, b, detail))
+    return map_problems(partial(_solve, float(rounding)), problem, 0)
 
 
-def _solve(cost: Array, a: Array, b: Array) -> ExactPlan:
-    if len(a) != len(b) or len(a) < ASSIGNMENT_SIZE:
-        return _by_simplex(cost, a, b)
-    equal = (a[0] > 0) & (a == a[0]).all() & (b == b[0]).all()
-    return lax.cond(equal, _by_assignment, _by_simplex, cost, a, b)
+def _solve(
+    rounding: float, cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
+) -> ExactPlan:
+    n, m = cost.high.shape
+    masses = _Masses.of(a, b, rounding)
+
+    def live() -> DoubleWord:
+        return cost.where((a.high > 0)[:, None] & (b.high > 0)[None], np.inf)
+
+    def solve(shift: Shift, is_first: Array) -> Pass:
+        unshifted = is_first & (cost.low is None)
+        reduced = cond(unshifted, lambda: live().high, lambda: shift.reduced(live()))
+        by_simplex = partial(_by_simplex, reduced, masses, ~is_first)
+        if n != m or n < ASSIGNMENT_SIZE:
+            basis, u, v = by_simplex()
+        else:
+            by_assignment = partial(_by_assignment, reduced, a.high[0], _count_nodes(n, m))
+            basis, u, v = cond(_all_equal(a) & _all_equal(b), by_assignment, by_simplex)
+        rows, columns, flow, status = basis
+        used = jnp.where(flow > 0, cost.high[rows, columns], np.nan)
+        prices = jnp.where(flow > 0, jnp.maximum(abs(u[rows]), abs(v[columns])), 0)
+        return Pass(basis, u, v, used, prices, jnp.zeros(m, bool), status == Status.OK)
+
+    cells = jnp.zeros(_count_nodes(n, m), INT)
+    blank = _Basis(cells, cells, cells.astype(cost.high.dtype), jnp.int32(0))
+    # Costs with more digits than one float holds may owe them to an offset.
+    start = no_shift(a.high, b.high) if cost.low is None else Shift.to_minima(live())
+    basis, duals = refine(solve, blank, start, detail)
+    plan = jnp.zeros_like(cost.high).at[basis.rows, basis.columns].add(basis.flow)
+
+    def price_the_empty(u: Array, v: Array) -> tuple[Array, Array]:
+        u = _best_duals(cost.high, u, v, a.high > 0, b.high > 0)
+        return u, _best_duals(cost.high.T, v, u, b.high > 0, a.high >= 0)
+
+    known = duals.rows.high, duals.columns.high
+    full = (a.high > 0).all() & (b.high > 0).all()
+    u, v = cond(full, lambda: known, lambda: price_the_empty(*known))
+    return ExactPlan(plan, u, v, basis.status)
 
 
-def _by_assignment(cost: Array, a: Array, _: Array) -> ExactPlan:
-    columns, *duals_and_status = match(cost)
-    return ExactPlan(jax.nn.one_hot(columns, len(a), dtype=a.dtype) * a[0], *duals_and_status)
+def _all_equal(weights: DoubleWord) -> Bool[Array, ""]:
+    first = jax.tree.map(lambda part: part[0], weights)
+    return (first.high > 0) & (weights.minus(first) == 0).all()
 
 
-def _by_simplex(cost: Array, a: Array, b: Array) -> ExactPlan:
-    """A quick start is tried first, and a safe one if its duals cost too many digits."""
+def _count_nodes(n: int, m: int) -> int:
+    return max(m, simd.LANES) + n + 2
+
+
+def _by_node(rows: Array, columns: Array) -> Array:
+    padding = _count_nodes(len(rows), len(columns)) - len(rows) - len(columns) - 2
+    return jnp.concatenate([jnp.pad(columns, (0, padding)), jnp.pad(rows, (0, 2))])
+
+
+class _Masses(NamedTuple):
+    """The weights by node, in units of a power of two, and how much of each may stay unmoved."""
+
+    mass: DoubleWord
+    allowance: Float[Array, " nodes"]
+    unit: Float[Array, ""]
+
+    @staticmethod
+    def of(a: DoubleWord, b: DoubleWord, rounding: float) -> "_Masses":
+        supply, demand = a.total(), b.total()
+        excess = divide(supply.minus(demand), demand.high)
+        # Counts that balance exactly have not been rounded, and get an exact plan.
+        counts = _are_counts(a, rounding) & _are_counts(b, rounding) & (excess == 0)
+        sides = DoubleWord(a.high, a.remainder), b.plus(DoubleWord(b.high * excess))
+        unit = power_of_two(supply.high / 2)
+        mass = jax.tree.map(lambda rows, columns: _by_node(rows, columns) / unit, *sides)
+        return _Masses(mass, jnp.where(counts, 0, MARGIN_ROUNDINGS * rounding * mass.high), unit)
+
+
+def _are_counts(weights: DoubleWord, rounding: float) -> Bool[Array, ""]:
+    """Whether the weights are whole, and small enough for their type to tell."""
+    largest = 1 / rounding if weights.low is None else rounding**-1.5
+    whole = (weights.high == jnp.round(weights.high)) & (weights.remainder % 1 == 0)
+    return (whole & (weights.high <= 2 * largest)).all()
+
+
+def _by_assignment(cost: Array, weight: Array, cells: int) -> tuple[_Basis, Array, Array]:
+    columns, u, v, status = match(DoubleWord(cost), strategy=unchecked)
+    parts = jnp.arange(len(cost), dtype=INT), columns, jnp.full_like(u, weight)
+    return _Basis(*(jnp.pad(part, (0, cells - len(cost))) for part in parts), status=status), u, v
+
+
+def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Array, Array]:
+    """A quick start is tried first, and a safe one if that fails a check or costs digits."""
     n, m = cost.shape
-    width, total = max(m, simd.LANES), jnp.where(a.sum() > 0, a.sum(), 1)
-    live = jnp.where((a > 0)[:, None] & (b > 0)[None], cost, np.inf)
-    padded = jnp.pad(live, ((0, 0), (0, width - m)), constant_values=np.inf)
-
-    def by_node(rows: Array, columns: Array) -> Array:
-        return jnp.concatenate([jnp.pad(columns, (0, width - m)), rows, jnp.zeros(2, cost.dtype)])
-
-    mass = by_node(a, b) / total
+    width, info = max(m, simd.LANES), np.finfo(cost.dtype)
+    padded = jnp.pad(cost, ((0, 0), (0, width - m)), constant_values=np.inf)
+    mass = masses.mass.high
 
     def attempt(state: tuple) -> tuple:
         safe = state[0] > 0
-        u = finite((live - jnp.where(safe, 0, finite(live).mean(0)[None])).min(1))
-        v = finite((live - u[:, None]).min(0))
-        slack = finite(live - u[:, None] - v[None])
-        price = jnp.where(safe, jnp.where(slack > 0, slack, np.inf).min(), slack.mean())
-        # With no slack anywhere, any price will do that rounding does not hide.
-        level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * np.finfo(cost.dtype).tiny
+        u = finite((cost - jnp.where(safe, 0, finite(cost).mean(0)[None])).min(1))
+        v = finite((cost - u[:, None]).min(0))
+        slack = finite(cost - u[:, None] - v[None])
+        # Any price will do that rounding does not hide, even with no slack anywhere.
+        level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * info.tiny
+        unpaid = jnp.where(slack > 0, slack, np.inf).min() / simplex.PRICE_GROWTH
+        price = jnp.where(safe, unpaid, slack.mean())
         price = jnp.where((price > 0) & (price < np.inf), price, level)
-        ceiling = (slack.max() + level) * (n + m)
-        tree, status = simd.as_one_function(
-            simplex.solve, padded, mass, by_node(u, v), price, ceiling
+        enough, highest = (slack.max() + level) * (n + m), info.max / _HEADROOM
+        price, ceiling = jnp.minimum(price, highest), jnp.minimum(enough, highest)
+        network = simplex.Network(
+            padded, masses.mass, masses.allowance, _by_node(u, v), price, ceiling
         )
-        spent = jnp.where(tree.parent < width + n, tree.flow * abs(tree.cost), 0).sum()
-        precise = (status == Status.OK) & (mass @ abs(tree.dual) <= DUAL_LIMIT * spent)
-        return state[0] + 1 + precise, tree.parent, tree.flow, tree.dual, status
+        tree, status = simd.as_one_function(simplex.solve, network)
+        flow = jnp.where(tree.parent == tree.root, 0, tree.flow.high)
+        paid, earned = flow * finite(tree.cost), mass * tree.dual
+        size = abs(earned).sum()
+        rounding = _DUALITY_ROUNDINGS * info.eps * size + (masses.allowance * abs(tree.dual)).sum()
+        proved = abs((paid - earned).sum()) <= rounding + info.tiny
+        status = jnp.where((status == Status.OK) & ~proved, Status.NOT_CONVERGED, status)
+        overflows = (status == Status.INFEASIBLE) & (ceiling < enough)
+        status = jnp.where(overflows, Status.INVALID_INPUT, status)
+        # At too high a price, what is only the weights' rounding crosses a huge cost.
+        spent = jnp.where(flow > masses.allowance.sum() / 4, abs(paid), 0).sum()
+        precise = (status == Status.OK) & (size <= DUAL_LIMIT * spent)
+        return state[0] + 1 + precise, tree.parent, flow, tree.dual, status.astype("int32")
 
-    blank: tuple = (np.int32(0), mass.astype("int32"), mass, mass, np.int32(0))
+    blank: tuple = (safely.astype("int32"), mass.astype(INT), mass, mass, np.int32(0))
     _, parent, flow, dual, status = while_loop(lambda state: state[0] < 2, attempt, blank)
-    node = jnp.arange(len(mass))
-    # Arcs to the root fall outside the plan, and are dropped.
-    cells = jnp.maximum(node, parent) - width, jnp.minimum(node, parent)
-    plan = jnp.zeros_like(cost).at[cells].add(flow * total, mode="drop")
-    found = ExactPlan(plan, dual[width : width + n], dual[:m], status)
-    left = jnp.where(parent == width + n, flow * total, 0)
-    left_rows, left_columns = left[width : width + n], left[:m]
-    overlooked = (left_rows >= a / 1024).any() | (left_columns >= b / 1024).any()
-
-    def attach(found: ExactPlan) -> ExactPlan:
-        found = _attach_rows(found, cost, a, left_rows, b > 0, b > 0)
-        return _turned(_attach_rows(_turned(found), cost.T, b, left_columns, a > 0, a >= 0))
-
-    return lax.cond(overlooked, attach, lambda found: found, found)
+    node = jnp.arange(len(mass), dtype=INT)
+    rows, columns = jnp.maximum(node, parent) - width, jnp.minimum(node, parent)
+    basis = _Basis(rows.clip(0, n - 1), columns.clip(0, m - 1), flow * masses.unit, status)
+    return basis, dual[width:][:n], dual[:m]
 
 
-def _turned(found: ExactPlan) -> ExactPlan:
-    return ExactPlan(found.plan.T, found.column_duals, found.row_duals, found.status)
-
-
-def _attach_rows(
-    found: ExactPlan, cost: Array, mass: Array, left: Array, takers: Array, priced: Array
-) -> ExactPlan:
-    """Send rows that are empty, or lighter than rounding, to their best column.
-
-    Only `takers` may receive mass, and the rows' duals must respect the `priced` columns.
-    """
-    plan, row_duals, column_duals, status = found
-    slack = jnp.where(priced[None] & ~jnp.isnan(cost), cost - column_duals[None], np.inf)
-    offered = jnp.where(takers[None], slack, np.inf)
-    overlooked = left >= mass / 1024
-    stuck = (overlooked & (mass > 0) & (offered.min(1) == np.inf)).any()
-    return ExactPlan(
-        plan.at[jnp.arange(len(mass)), offered.argmin(1)].add(jnp.where(overlooked, left, 0)),
-        jnp.where(overlooked, finite(slack.min(1)), row_duals),
-        column_duals,
-        jnp.where(stuck, np.int32(Status.INFEASIBLE), status),
-    )
+def _best_duals(cost: Array, duals: Array, others: Array, kept: Array, priced: Array) -> Array:
+    """The rows' duals: as they are if `kept`, or else the most that the `priced` columns allow."""
+    slack = jnp.where(priced[None] & ~jnp.isnan(cost), cost - others[None], np.inf)
+    return jnp.where(kept, duals, finite(slack.min(1)))

@@ -10,19 +10,23 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.loops import while_loop
+from jaxgap._core.double_word import DoubleWord
+from jaxgap._core.loops import cond, while_loop
 from jaxgap._core.numerics import divide, finite, highest, log_mass, product
 from jaxgap._solvers.assignment.match import real_first
+from jaxgap._solvers.refinement import Shift
 from jaxgap._solvers.transport.additive import additive_part
 
 _MAX_STEPS, _MAX_SWEEPS = 200, 60
-# The most that a Newton step moves a potential.
-_REACH = 20.0
+# The most that a Newton step moves a potential. It shrinks after the bold steps, since a column too
+# light for the line search to notice could otherwise swing by that much for ever.
+_REACH, _BOLD_STEPS, _SHRINK = 20.0, 25, 0.95
 _STEP_LENGTHS = 0.5 ** np.arange(8)
 _COOLING = 3.0
+# The typical score of the first stage.
+_FIRST_DEPTH = 6
 _SAMPLED_ROWS = 128
 
 
@@ -46,7 +50,8 @@ def rescale(
         log_kernel, potentials, kernel, _, count = state
         # The first sweeps start from the guess. Later ones correct the columns that are too light
         # for the line search to notice.
-        move = lax.cond(count == 0, lambda: guess, lambda: _newton_move(kernel, a, b))
+        reach = _REACH * _SHRINK ** jnp.maximum(count - _BOLD_STEPS, 0).astype(a.dtype)
+        move = cond(count == 0, lambda: guess, lambda: _newton_move(kernel, a, b, reach))
         move, error = _sweep(kernel, a, b, move, tolerance)
         # A longer move may have raised cells that the kernel had lost to underflow.
         error = jnp.where(jnp.ptp(move) > 2 * _REACH, jnp.inf, error)
@@ -89,7 +94,7 @@ def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> 
     return move, error
 
 
-def _newton_move(shares: Array, a: Array, b: Array) -> Array:
+def _newton_move(shares: Array, a: Array, b: Array, reach: Array) -> Array:
     """A damped Newton step on the column potentials, cut to the length that gains the most."""
     arriving = product(a, shares)
     error = _error(arriving, b)
@@ -100,54 +105,71 @@ def _newton_move(shares: Array, a: Array, b: Array) -> Array:
         damping=jnp.minimum(error, 1) / 1e4,
         tolerance=jnp.clip(error, 1e-3, 0.1),
     )
-    moves = jnp.clip(move, -_REACH, _REACH) * _STEP_LENGTHS.astype(a.dtype)[None]
+    moves = jnp.clip(move, -reach, reach) * _STEP_LENGTHS.astype(a.dtype)[None]
     gains = product(b, moves) - product(a, log_mass(product(shares, jnp.exp(moves))))
     # Near the answer every gain is lost in rounding, and the full step is the right one.
     return moves[:, jnp.argmax(gains >= gains.max() - 8 * jnp.finfo(a.dtype).eps)]
 
 
+class _Stage(NamedTuple):
+    scaled: Scaled
+    duals: Shift
+    remaining: Float[Array, ""]
+    may_retry: Bool[Array, ""]
+
+
 def anneal(
-    cost: Float[Array, "n m"],
+    cost: DoubleWord,
     a: Float[Array, " n"],
     b: Float[Array, " m"],
     epsilon: Float[Array, ""],
     start: Callable[[Array, Array, Array], Array] | None = None,
-) -> Scaled:
-    """`rescale` of `-cost / epsilon` from anywhere: flatten the scores, then sharpen in stages.
+) -> tuple[Scaled, Float[Array, " m"]]:
+    """`rescale` of `-cost / epsilon` from anywhere, and the columns' duals.
 
-    `start(scores, a, b)` gives column potentials for the first, flattest stage.
+    The scores are flattened, then sharpened in stages. `start(scores, a, b)` gives column
+    potentials for the first, flattest stage.
     """
-    live = (a > 0)[:, None] & (b > 0)[None] & jnp.isfinite(cost)
-    cost = jnp.where(live, cost, jnp.inf)
-    cost = cost - finite(cost.min(axis=1, keepdims=True))
-    column_floors = finite(cost.min(axis=0))
-    scores = (column_floors[None] - cost) / epsilon
+    eps = jnp.finfo(a.dtype).eps
+    cost = cost.where((a > 0)[:, None] & (b > 0)[None] & jnp.isfinite(cost.high), jnp.inf)
+    floors = Shift.to_minima(cost)
+    depths = floors.reduced(cost) / epsilon
+
+    def stages_for(depth: Array) -> Array:
+        return jnp.ceil(jnp.log(jnp.maximum(depth / _FIRST_DEPTH, 1)) / math.log(_COOLING))
+
     # A geometric mean, without the huge costs that stand for forbidden cells.
-    sample = _some_rows(scores, a > 0)
-    counted = sample > -100 / jnp.finfo(a.dtype).eps
-    sizes = jnp.log1p(jnp.where(counted, -sample, 0))
-    spread = jnp.expm1(divide(sizes.sum(), counted.sum(dtype=a.dtype)))
-    stages = jnp.ceil(jnp.log(jnp.maximum(spread / 6, 1)) / math.log(_COOLING))
-    potentials = log_mass(b) if start is None else start(scores / _COOLING**stages, a, b)
+    sample = jnp.abs(_some_rows(depths, a > 0))
+    counted = sample < 100 / eps
+    sizes = jnp.log1p(jnp.where(counted, sample, 0))
+    stages = stages_for(jnp.expm1(divide(sizes.sum(), counted.sum(dtype=a.dtype))))
+    duals = floors
+    if start is not None:
+        potentials = start(-depths / _COOLING**stages, a, b) - log_mass(b)
+        duals = floors.moved(0.0, epsilon * _COOLING**stages * potentials)
 
-    def stage(state: tuple[Scaled, Array]) -> tuple[Scaled, Array]:
-        last, remaining = state
-        flattened = scores / _COOLING**remaining
-        # The duals change little between stages, and the potentials are duals over a temperature.
-        duals = last.potentials - log_mass(b)
-        guess = (duals - product(b, duals)) * jnp.where(remaining < stages, _COOLING, 1)
-        guess = guess + log_mass(b)
-        # Taking each row's level off the potentials first keeps the scores' digits.
-        best = finite(jnp.max(flattened + guess[None], axis=1))
-        scaled = rescale(flattened + (guess[None] - best[:, None]), a, b)
-        return scaled._replace(potentials=guess + scaled.potentials), remaining - 1
+    def stage(now: _Stage) -> _Stage:
+        temperature = epsilon * _COOLING**now.remaining
+        # The duals are kept in double words, so that huge ones cost the scores no digits.
+        slack = now.duals.reduced(cost)
+        least = finite(slack.min(axis=1))
+        scaled = rescale((least[:, None] - slack) / temperature + log_mass(b)[None], a, b)
+        change = scaled.potentials - product(b, scaled.potentials)
+        duals = now.duals.moved(least, temperature * change)
+        going_on = _Stage(scaled, duals, now.remaining - 1, now.may_retry)
 
-    scaled, _ = while_loop(
-        lambda state: state[0].converged & (state[1] >= 0),
-        stage,
-        (Scaled(scores, potentials, jnp.isfinite(stages)), stages),
-    )
-    return scaled._replace(potentials=scaled.potentials + column_floors / epsilon)
+        def start_hotter() -> _Stage:
+            """Mass may have to cross a huge cost, which only a stage as hot can find."""
+            needed = stages_for(jnp.where(depths < eps**-1.7, depths, 0).max())
+            retries = now.may_retry & (needed > stages + 1)
+            return _Stage(scaled, floors, jnp.where(retries, needed, -1), jnp.array(False))
+
+        return cond(scaled.converged, lambda: going_on, start_hotter)
+
+    blank = Scaled(depths, b, jnp.array(False))
+    first = _Stage(blank, duals, finite(stages), jnp.array(True))
+    end = while_loop(lambda now: now.remaining >= 0, stage, first)
+    return end.scaled, end.duals.columns.high
 
 
 def _some_rows(table: Float[Array, "n m"], live: Bool[Array, " n"]) -> Float[Array, "k m"]:

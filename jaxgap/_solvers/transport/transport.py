@@ -5,15 +5,18 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+import numpy as np
+from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 
 from jaxgap._core.broadcast import broadcast
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
-from jaxgap._core.inputs import as_floats, as_spread, batch_shape
+from jaxgap._core.inputs import as_costs, as_double_word, as_numbers, batch_shape
 from jaxgap._core.labels import check_label_order
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._solvers.refinement import integer_detail
 from jaxgap._solvers.transport.entropic import (
     as_epsilon,
     check_convergence,
@@ -25,6 +28,7 @@ from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
 # Weights are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-5
 _INFEASIBLE = "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells."
+_OVERFLOWS = "Sums of the costs overflow. Rescale `cost`, and forbid cells with +inf."
 
 
 class Transport(eqx.Module):
@@ -77,6 +81,9 @@ def transport(
     Returns:
         The value, plan, duals and status.
 
+    Raises:
+        SolveError: On NaN costs, bad weights, or if the forbidden cells leave no plan.
+
     Examples:
         >>> cost = jnp.array([[0.0, 1.0], [1.0, 0.0]])
         >>> float(jg.transport(cost, [0.75, 0.25], [0.5, 0.5]).value)
@@ -86,50 +93,68 @@ def transport(
          [0.13 0.37]]
     """
     check_label_order(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
-    cost, epsilon = as_spread("cost", cost, (-2, -1)), as_epsilon(epsilon)
-    a, b = (None if w is None else as_floats(name, w) for name, w in (("a", a), ("b", b)))
-    batch_shape(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"), epsilon=(epsilon, ""))
+    cost, epsilon = as_numbers("cost", cost), as_epsilon(epsilon)
+    a, b = as_margin("a", a), as_margin("b", b)
+    batch_shape(
+        cost=(cost, "rows columns"),
+        a=(a and a.high, "rows"),
+        b=(b and b.high, "columns"),
+        epsilon=(epsilon, ""),
+    )
     if 0 in cost.shape[-2:]:
         raise ValueError(f"`cost` has shape {cost.shape}, but needs at least one row and column.")
-    result, checks = solve_transport(cost, a, b, epsilon)
+    whole = not jnp.issubdtype(cost.dtype, jnp.floating)
+    detail = integer_detail(sum(cost.shape[-2:])) if whole else np.inf
+    result, checks = solve_transport(as_costs("cost", cost), a, b, epsilon, detail)
     return raise_on_failure(result, checks) if throw else result
+
+
+def as_margin(name: str, weights: Any) -> DoubleWord | None:
+    return None if weights is None else as_double_word(name, weights)
 
 
 @jax.jit
 def solve_transport(
-    cost: Array, a: Array | None, b: Array | None, epsilon: Array | None
+    cost: DoubleWord,
+    a: DoubleWord | None,
+    b: DoubleWord | None,
+    epsilon: Array | None,
+    detail: ArrayLike = np.inf,
 ) -> tuple[Transport, list[Check]]:
     """`transport` for arrays of the right shapes. It never raises; `epsilon=None` is exact."""
-    a, b = complete_weights(a, b, cost.shape[-2:], cost.dtype)
-    dtype = jnp.result_type(cost, a, b)
-    parts = [part.astype(dtype) for part in (cost, a, b, epsilon) if part is not None]
-    return broadcast(_solve_one, [2, 1, 1, 0][: len(parts)], *parts)
+    a, b = complete_weights(a, b, cost.high.shape[-2:], cost.high.dtype)
+    dtype = jnp.result_type(cost.high, a.high, b.high)
+    cost, epsilon = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon))
+    return broadcast(_solve_one, [2, 1, 1, 0, 0], cost, a, b, epsilon, jnp.asarray(detail, dtype))
 
 
 def complete_weights(
-    a: Array | None, b: Array | None, shape: tuple[int, ...], dtype: Any
-) -> tuple[Array, Array]:
+    a: DoubleWord | None, b: DoubleWord | None, shape: tuple[int, ...], dtype: DTypeLike
+) -> tuple[DoubleWord, DoubleWord]:
     """A missing side is uniform, with the other's sum or else a sum of one."""
     given = b if a is None else a
-    total = jnp.ones(1, dtype) if given is None else given.sum(axis=-1, keepdims=True)
-    even_a, even_b = ((total / size).repeat(size, axis=-1) for size in shape)
+    total = jnp.ones(1, dtype) if given is None else given.high.sum(axis=-1, keepdims=True)
+    even_a, even_b = (DoubleWord((total / size).repeat(size, axis=-1)) for size in shape)
     return even_a if a is None else a, even_b if b is None else b
 
 
 def _solve_one(
-    cost: Array, a: Array, b: Array, epsilon: Array | None = None
+    cost: DoubleWord, a: DoubleWord, b: DoubleWord, epsilon: Array | None, detail: Array
 ) -> tuple[Transport, list[Check]]:
-    checks = _check_inputs(cost, a, b) + ([] if epsilon is None else [check_epsilon(epsilon)])
+    checks = _check_inputs(cost.high, a.high, b.high)
+    checks += [] if epsilon is None else [check_epsilon(epsilon)]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
     valid = status_of(checks) == Status.OK
-    cost = jnp.where(valid, jnp.where(jnp.isfinite(cost), cost, jnp.inf), 0)
-    a, b = jnp.where(valid, a, 1), jnp.where(valid, b, 1)
+    cost = cost.where(jnp.isfinite(cost.high), jnp.inf).where(valid, 0)
+    a, b = a.where(valid, 1), b.where(valid, 1)
     if epsilon is None:
-        answer, failures = _exact(cost, a, b)
+        answer, failures = _exact(cost, a, b, detail)
     else:
-        answer, failures = _entropic(cost, a, b, jnp.where(valid, epsilon, 1))
-    status = status_of(checks + failures)
-    return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks + failures  # pyright: ignore[reportCallIssue]
+        weights = (side.high.astype(epsilon.dtype) for side in (a, b))
+        answer, failures = _entropic(cost, *weights, epsilon=jnp.where(valid, epsilon, 1))
+    checks += [*failures, Check(~jnp.isfinite(answer[0]), Status.INVALID_INPUT, _OVERFLOWS)]
+    status = status_of(checks)
+    return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks  # pyright: ignore[reportCallIssue]
 
 
 def _check_inputs(cost: Array, a: Array, b: Array) -> list[Check]:
@@ -146,31 +171,34 @@ def _check_inputs(cost: Array, a: Array, b: Array) -> list[Check]:
     return [Check(bad, Status.INVALID_INPUT, message, sums) for message, bad in faults.items()]
 
 
-def _exact(cost: Array, a: Array, b: Array) -> tuple[tuple, list[Check]]:
-    b = b * divide(a.sum(), b.sum())
+def _exact(
+    cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
+) -> tuple[tuple, list[Check]]:
+    demand = b.high * divide(a.high.sum(), b.high.sum())
 
     def lagrangian(optimum: ExactPlan) -> Array:
         # The plan meets its margins, so the duals add a slope in the weights and no value.
         return (
-            jnp.sum(optimum.plan * jnp.where(optimum.plan > 0, cost, 0))
-            + jnp.sum(optimum.row_duals * slope_only(a))
-            + jnp.sum(optimum.column_duals * slope_only(b))
+            jnp.sum(optimum.plan * jnp.where(optimum.plan > 0, cost.high, 0))
+            + jnp.sum(optimum.row_duals * slope_only(a.high))
+            + jnp.sum(optimum.column_duals * slope_only(demand))
         )
 
     def solve() -> ExactPlan:
-        found = exact_plan(cost, a, b)
+        found = exact_plan(cost, a, b, detail)
         return jax.tree.map(finite, found)
 
     # The plan moves with the weights, and the duals with the cost.
     value, found = envelope(lagrangian, solve, "unknown")
-    stalled = "The exact solver reached its step limit. Rescale the weights or use float64."
+    stalled = "The exact solver could not prove its plan optimal at this precision. Use float64."
     return (value, found.plan, found.row_duals, found.column_duals), [
         Check(found.status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
+        Check(found.status == Status.INVALID_INPUT, Status.INVALID_INPUT, _OVERFLOWS),
         Check(found.status != Status.OK, Status.NOT_CONVERGED, stalled),
     ]
 
 
-def _entropic(cost: Array, a: Array, b: Array, epsilon: Array) -> tuple[tuple, list[Check]]:
+def _entropic(cost: DoubleWord, a: Array, b: Array, epsilon: Array) -> tuple[tuple, list[Check]]:
     total = a.sum()
     a, b = divide(a, total), divide(b, b.sum())
     value, found = entropic_value(cost, a, b, epsilon)
