@@ -1,11 +1,12 @@
 """Gap losses, inverse optimal transport and worst-case expectations in JAX."""
 
 from jaxgap import datasets, plot
-from jaxgap._ambiguity.base import AmbiguitySet, WorstCase
+from jaxgap._ambiguity.base import AbstractAmbiguitySet, AmbiguitySet
 from jaxgap._ambiguity.chi_square import ChiSquareAmbiguitySet
 from jaxgap._ambiguity.cvar import CVaRAmbiguitySet
 from jaxgap._ambiguity.kl import KLAmbiguitySet
 from jaxgap._ambiguity.phi import PhiAmbiguitySet
+from jaxgap._ambiguity.results import SaddlePoint, WorstCase
 from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
@@ -29,6 +30,7 @@ from jaxgap._solvers.assignment.assign import Assignment, assign, linear_sum_ass
 from jaxgap._solvers.transport.transport import Transport, transport
 
 __all__ = [
+    "AbstractAmbiguitySet",
     "AmbiguitySet",
     "Assignment",
     "BilinearCost",
@@ -47,6 +49,7 @@ __all__ = [
     "Pairs",
     "PhiAmbiguitySet",
     "Regularizer",
+    "SaddlePoint",
     "SolveError",
     "Stability",
     "Status",

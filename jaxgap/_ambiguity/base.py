@@ -1,278 +1,223 @@
-"""What every ambiguity set shares: its methods, input checks and batch axes."""
+"""The interface of an ambiguity set: what a new one gives, and the methods that it gets."""
 
 import abc
-from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int32, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
+from numpy.typing import ArrayLike
 
-from jaxgap._core.broadcast import broadcast
-from jaxgap._core.inputs import as_floats, as_spread, batch_shape
+from jaxgap._ambiguity.digits import as_weights, as_words
+from jaxgap._ambiguity.duality import radius_term
+from jaxgap._ambiguity.problems import (
+    Distance,
+    axis_sizes,
+    batched_fields,
+    distances,
+    divergence_of,
+    loss_axes,
+    worst_cases,
+)
+from jaxgap._ambiguity.results import Failure, SaddlePoint, WorstCase
+from jaxgap._core.envelope import Motion
+from jaxgap._core.inputs import as_floats, batch_shape
 from jaxgap._core.labels import Labels, check_label_order
-from jaxgap._core.slopes import slope_only
-from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._core.sweep import stored, sweep
-from jaxgap._core.trees import quick_jit
+from jaxgap._core.status import Status, raise_on_failure
 
-# How many roundings a distribution may be outside a set and still count as on its boundary.
-ROUNDINGS = 32
-
-
-class Plan(NamedTuple):
-    """Row `i` sends the share `weight[i]` to `columns[i, 0]`, and the rest to `columns[i, 1]`."""
-
-    columns: Int32[Array, "*batch n 2"]
-    weight: Float[Array, "*batch n"]
-
-
-class WorstCase(eqx.Module):
-    """The worst distribution in an ambiguity set. A failed problem holds NaN.
-
-    Attributes:
-        value: The greatest expected loss.
-        distribution: A distribution that attains it, shaped like the loss.
-        multiplier: The slope of the value in the radius. For CVaR it is the value at risk.
-        status: A `Status` for each problem.
-        plan: For a Wasserstein set, how the mass moves: row `i` sends the share `plan.weight[i]`
-            of its mass to `plan.columns[i, 0]`, and the rest to `plan.columns[i, 1]`. Else None.
-
-    Examples:
-        >>> worst = jg.TotalVariationAmbiguitySet([1, 1], 0.25).worst_case([0, 2])
-        >>> float(worst.value), worst.distribution.tolist(), float(worst.multiplier)
-        (1.5, [0.25, 0.75], 2.0)
-    """
-
-    value: Float[Array, "*batch"]
-    distribution: Float[Array, "..."]
-    multiplier: Float[Array, "*batch"]
-    status: Int32[Array, "*batch"]
-    plan: Plan | None
-
-
-class Losses(NamedTuple):
-    """One problem's finite losses and their range, less a `centre` that would only cost digits."""
-
-    values: Float[Array, "..."]
-    lowest: Float[Array, ""]
-    highest: Float[Array, ""]
-    centre: Float[Array, ""]
-
-
-class Solution(NamedTuple):
-    """One problem's answer. The value is that of the centred losses."""
-
-    value: Float[Array, ""]
-    distribution: Float[Array, "..."]
-    multiplier: Float[Array, ""]
-    plan: Plan | None = None
-    checks: tuple[Check, ...] = ()
-
-
-class Distance(NamedTuple):
-    """A divergence, and the most that it may be in the set once rounding is allowed for."""
-
-    value: Float[Array, ""]
-    limit: Float[Array, ""]
-    checks: tuple[Check, ...] = ()
+# A divergence, the most that it changes for each relative change in the masses, and any failures.
+Measurement = tuple[Float[Array, ""], Float[Array, ""], Sequence[Failure]]
 
 
 class AmbiguitySet(eqx.Module):
-    """A set of distributions around a nominal one: the base class of every ambiguity set.
+    """The distributions within `radius` of a `nominal` one: the base class of every ambiguity set.
 
     A set is a pytree, so it passes through `jit`, `vmap` and `grad`. Leading axes of its arrays and
     of a method's argument broadcast as a batch.
 
+    A set of your own declares the fields `nominal` and `radius` (which may be a property), and
+    defines `maximize` and `measure`. Those and the other methods after `contains` see one problem,
+    and are for the base class to call. It adds batches, checks, statuses and gradients.
+
+    Attributes:
+        core_axes: For each field that is an array with batch axes, the names of its other axes.
+            Axes of one name must agree. The key `"loss"` names those of a loss: `"support"` by
+            default. Any other field is shared by the whole batch.
+        motion: `"differentiable"` if JAX's derivative of `maximize` is right. Only then are there
+            second derivatives, and derivatives of the distribution.
+
     Examples:
-        >>> ball = jg.KLAmbiguitySet([1, 1, 1, 1], radius=[0.0, 0.1, 100.0])
-        >>> print(ball.worst_case_expectation([0, 1, 2, 5]).round(3))
-        [2.    2.868 5.   ]
+        >>> class Contamination(jg.AmbiguitySet):  # (1 - radius) p + radius * anything
+        ...     nominal: jax.Array | None
+        ...     radius: jax.Array
+        ...
+        ...     def maximize(self, p, loss):
+        ...         return jg.SaddlePoint(((1 - self.radius) * p).at[loss.argmax()].add(self.radius))
+        ...
+        ...     def measure(self, p, q):
+        ...         return 1 - (q / p).min()
+        >>> Contamination([1, 1], radius=[0, 0.5]).worst_case_expectation([0, 4]).tolist()
+        [2.0, 3.0]
     """
 
     nominal: eqx.AbstractVar[Float[Array, "*batch n"] | None]
+    radius: eqx.AbstractVar[Float[Array, "*batch"]]
 
     # Those of the points, which a loss must not hold in another order.
-    _labels: Labels = eqx.field(static=True, repr=False, kw_only=True)
+    _labels: Labels = eqx.field(static=True, repr=False, kw_only=True, default=None)
 
-    # The trailing axes of each field that may have batch axes, and those of a loss.
-    _axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}
-    _loss_axes: ClassVar[str] = "support"
+    core_axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}
+    motion: ClassVar[Motion] = "unknown"
 
-    def worst_case(self, loss: Any, *, throw: bool = True) -> WorstCase:
+    def worst_case(self, loss: ArrayLike, *, throw: bool = True) -> WorstCase:
         """The distribution in the set with the greatest expected loss, and that loss.
 
-        The value, the distribution and the multiplier are all differentiable, in the loss and in
-        the arrays of the set. They have the precision of `loss`.
+        For the built-in sets the value, the distribution and the multiplier are all differentiable,
+        in the loss and in the arrays of the set. They have the precision of `loss`.
 
         Args:
-            loss: A finite loss for each point, of shape `(..., n)`.
+            loss: A loss for each point, of shape `(..., n)`. It must be finite wherever the set can
+                put mass.
             throw: If False, a failed problem gets NaN and its own `status` instead of raising.
+
+        Raises:
+            ValueError: If shapes or labels disagree, or the losses underflow.
+            SolveError: If a value is bad, the set is empty, or the answer fails its own check.
         """
         return _solve(self, loss, throw)
 
-    def worst_case_expectation(self, loss: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
-        """The value of `worst_case`. Its gradient in the loss is the worst distribution."""
+    def worst_case_expectation(
+        self, loss: ArrayLike, *, throw: bool = True
+    ) -> Float[Array, "*batch"]:
+        """The value of `worst_case`. Its gradient in the loss is the worst distribution.
+
+        Raises:
+            ValueError: As `worst_case` does.
+        """
         return _solve(self, loss, throw).value
 
-    def divergence(self, q: Any, *, throw: bool = True) -> Float[Array, "*batch"]:
-        """How far the weights or counts `q` are from the nominal; `inf` if out of all reach."""
-        return self._distance(q, throw).value
+    def divergence(
+        self, q: ArrayLike, *, throw: bool = True, **options: PyTree
+    ) -> Float[Array, "*batch"]:
+        """How far the weights or counts `q` are from the nominal; `inf` if out of all reach.
 
-    def contains(self, q: Any, *, throw: bool = True) -> Bool[Array, "*batch"]:
-        """Whether the weights or counts `q` are in the set, to within rounding."""
-        distance = self._distance(q, throw)
+        Any `options` go to `measure`.
+
+        Raises:
+            ValueError: If shapes or labels disagree.
+            SolveError: If `q` or a field of the set holds a bad value.
+        """
+        return _distance(self, q, throw, options).value
+
+    def contains(self, q: ArrayLike, *, throw: bool = True) -> Bool[Array, "*batch"]:
+        """Whether the weights or counts `q` are in the set, to within rounding.
+
+        Raises:
+            ValueError: As `divergence` does.
+        """
+        distance = _distance(self, q, throw, {})
         return distance.value <= distance.limit
+
+    @abc.abstractmethod
+    def maximize(self, p: Float[Array, " n"], loss: Float[Array, "..."]) -> SaddlePoint:
+        """Find the worst distribution around the nominal `p`, which sums to one.
+
+        `loss` is finite, and may have been shifted and scaled. With the distribution alone the
+        value has a gradient in the loss; with the multiplier, in the set's fields too.
+        """
+
+    @abc.abstractmethod
+    def measure(
+        self, p: Float[Array, " n"], q: Float[Array, "..."]
+    ) -> Float[Array, ""] | Measurement:
+        """The divergence of `q` from `p`, both of which sum to one. It is convex in `q`.
+
+        Its gradient says how much to allow for rounding. A set may instead return the tuple
+        `(divergence, sum(abs(q * gradient)), failures)`, with failures as in `validate`.
+        """
+
+    def lagrangian(
+        self, p: Float[Array, " n"], loss: Float[Array, "..."], saddle: SaddlePoint
+    ) -> Float[Array, ""]:
+        """A function whose slopes, with `saddle` held still, are those of the worst case.
+
+        The default is `sum(q * loss) + multiplier * (radius - measure(p, q))`. If `measure` has a
+        kink at the worst distribution, that gives the slopes in the loss and the radius only, and
+        asking for any other raises an error.
+        """
+        q, value = saddle.distribution, jnp.sum(saddle.distribution * loss)
+        if saddle.multiplier is None:
+            return value
+        return value + radius_term(saddle.multiplier, self.radius, divergence_of(self, p, q))
+
+    def validate(self) -> Sequence[Failure]:
+        """How the fields may be bad, as tuples `(failed, status, message, details)`.
+
+        The message is formatted with the dictionary `details`. The default checks the radius.
+        """
+        message = "`radius` is {radius:g}, but must be zero or more."
+        radius = jnp.asarray(self.radius)
+        return [(~(radius >= 0), Status.INVALID_INPUT, message, {"radius": radius})]
+
+    def reachable(self, p: Float[Array, " n"]) -> Bool[Array, "..."] | bool:
+        """Where the set can put mass: everywhere by default. Other losses may hold anything."""
+        return True
 
     def __hash__(self) -> int:
         """By identity, since `jax.jit(ball.worst_case)` hashes the set and arrays have no hash."""
         return id(self)
 
     def __check_init__(self) -> None:
+        # Done here since this runs after any `__init__`, be it a subclass's own or a generated one.
+        if self._labels is None:
+            vars(self)["nominal"], vars(self)["_labels"] = as_nominal(self.nominal)
+        for name, (values, _) in batched_fields(self).items():
+            vars(self)[name] = as_floats(name, values)
         _check_shapes(self)
 
-    @abc.abstractmethod
-    def _maximise(self, p: Float[Array, " n"], losses: Losses) -> Solution:
-        """Solve one valid problem, whose nominal `p` sums to one."""
 
-    @abc.abstractmethod
-    def _measure(self, p: Float[Array, " n"], q: Float[Array, "..."]) -> Distance:
-        """The divergence between two valid distributions."""
+AbstractAmbiguitySet = AmbiguitySet
+"""Another name for `AmbiguitySet`, in the style of the other interfaces."""
 
-    def _checked(self) -> tuple[Self, list[Check]]:
-        """One problem's set with any bad value made harmless, and the checks that report it."""
-        radius = self.radius  # pyright: ignore[reportAttributeAccessIssue]
-        message = "`radius` is {radius:g}, but must be zero or more."
-        check = Check(~(radius >= 0), Status.INVALID_INPUT, message, {"radius": radius})
-        radius = jnp.where(check.failed, 0, jnp.minimum(radius, jnp.finfo(radius.dtype).max))
-        return self._replace(radius=radius), [check]
 
-    def _counted(self, loss: Array) -> Bool[Array, "..."] | bool:
-        """The entries of one problem's loss that are not padding."""
-        return True
-
-    def _size(self, loss: Array) -> int:
-        """The length of one problem's nominal."""
-        return len(loss)
-
-    def _distance(self, q: Any, throw: bool, **options: Any) -> Distance:
-        distance, checks = _distances(self, _as_argument(self, "q", q), options)
-        return raise_on_failure(distance, checks) if throw else distance
-
-    def _replace(self, **fields: Any) -> Self:
-        return eqx.tree_at(
-            lambda s: [getattr(s, name) for name in fields], self, [*fields.values()]
-        )
+def as_nominal(nominal: ArrayLike | None, *others: tuple[Any, int]) -> tuple[Array | None, Labels]:
+    """The weights, and the labels of the points: those on an axis of `others`, or its own."""
+    labels = Labels(*others, (nominal, -1))
+    return None if nominal is None else as_weights("nominal", nominal), labels
 
 
 # Not methods: equinox takes as long to bind one as a small problem takes to solve.
-def _solve(ball: AmbiguitySet, loss: Any, throw: bool) -> WorstCase:
-    worst, checks = worst_cases(ball, _as_argument(ball, "loss", loss))
+def _solve(ball: AmbiguitySet, loss: ArrayLike, throw: bool) -> WorstCase:
+    words = as_words("loss", loss, len(loss_axes(ball).split()))
+    _check_argument(ball, "loss", loss, words[0])
+    worst, checks = worst_cases(ball, *words)
     return raise_on_failure(worst, checks) if throw else worst
 
 
-def _as_argument(ball: AmbiguitySet, name: str, values: Any) -> Array:
-    axes = ball._loss_axes
+def _distance(ball: AmbiguitySet, q: ArrayLike, throw: bool, options: dict) -> Distance:
+    weights = as_weights("q", q, len(loss_axes(ball).split()))
+    _check_argument(ball, "q", q, weights)
+    distance, checks = distances(ball, weights, options)
+    return raise_on_failure(distance, checks) if throw else distance
+
+
+def _check_argument(ball: AmbiguitySet, name: str, values: ArrayLike, array: Array) -> None:
+    axes = loss_axes(ball)
     check_label_order(**{"the set": (ball._labels, axes), name: (values, axes)})
-    along = tuple(range(-len(axes.split()), 0))
-    values = as_spread(name, values, along) if name == "loss" else as_floats(name, values)
-    _check_shapes(ball, **{name: (values, axes)})
-    return values
+    _check_shapes(ball, **{name: (array, axes)})
+    column = array.ndim > 1 and array.shape[-1] == 1 < array.shape[-2]
+    if column and axes.split()[-1] not in axis_sizes(*batched_fields(ball).values()):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}. Points lie along the last axis, so this would be a "
+            f"batch of problems with one point each. Pass `{name}[..., 0]`, or `nominal=[1]` if "
+            "that batch is what you mean."
+        )
 
 
 def _check_shapes(ball: AmbiguitySet, **others: tuple[Array, str]) -> None:
-    arrays = _arrays(ball) | others
+    arrays = batched_fields(ball) | others
     batch_shape(**arrays)
     for name, (array, axes) in arrays.items():
         if 0 in array.shape[array.ndim - len(axes.split()) :]:
             raise ValueError(f"`{name}` has shape {array.shape}: it needs at least one point.")
-
-
-def _arrays(ball: AmbiguitySet) -> dict[str, tuple[Array, str]]:
-    fields = {name: (getattr(ball, name), axes) for name, axes in ball._axes.items()}
-    return {name: field for name, field in fields.items() if field[0] is not None}
-
-
-def as_nominal(nominal: Any, *others: tuple[Any, int]) -> tuple[Array | None, Labels]:
-    """The weights, and the labels of the points: those on an axis of `others`, or its own."""
-    labels = Labels(*others, (nominal, -1))
-    return None if nominal is None else as_floats("nominal", nominal), labels
-
-
-def held(tree: PyTree) -> PyTree:
-    """`stop_gradient`, for trees that also hold functions."""
-    arrays, rest = eqx.partition(tree, eqx.is_array)
-    return eqx.combine(lax.stop_gradient(arrays), rest)
-
-
-@quick_jit
-def worst_cases(ball: AmbiguitySet, loss: Array) -> tuple[WorstCase, list[Check]]:
-    return _each_problem(_worst_case, ball, loss)
-
-
-@quick_jit
-def _distances(ball: AmbiguitySet, q: Array, options: dict) -> tuple[Distance, list[Check]]:
-    return _each_problem(partial(_distance, **options), ball, q)
-
-
-def _worst_case(
-    ball: AmbiguitySet, p: Array, loss: Array, checks: list[Check]
-) -> tuple[WorstCase, list[Check]]:
-    losses, finite = _centred(loss, ball._counted(loss))
-    *answer, plan, failures = ball._maximise(p, losses)
-    checks = [*checks, finite, *failures]
-    status = status_of(checks)
-    value, distribution, multiplier = (nan_unless_ok(part, status) for part in answer)
-    return WorstCase(value + losses.centre, distribution, multiplier, status, plan), checks
-
-
-def _distance(
-    ball: AmbiguitySet, p: Array, q: Array, checks: list[Check], **options: Any
-) -> tuple[Distance, list[Check]]:
-    q, valid = _normalised("q", q)
-    value, limit, failures = ball._measure(p, q, **options)
-    checks = [*checks, valid, *failures]
-    limit = jnp.minimum(limit, jnp.finfo(limit.dtype).max)
-    return Distance(nan_unless_ok(value, status_of(checks)), limit), checks
-
-
-def _normalised(name: str, weights: Array) -> tuple[Array, Check]:
-    total, least = sweep("sum min", lambda weights: (weights, weights), weights.ravel())
-    valid = (least >= 0) & (total > 0) & (total < jnp.inf)
-    message = f"`{name}` must hold finite, non-negative weights or counts that are not all zero."
-    weights = jnp.where(valid, weights, 1)
-    total = jnp.where(valid, total, weights.size) + slope_only(weights.sum())
-    return weights / total, Check(~valid, Status.INVALID_INPUT, message)
-
-
-def _centred(loss: Array, counted: Array | bool) -> tuple[Losses, Check]:
-    """Move the losses towards zero, but not past it, which would round the small ones away."""
-    seen = stored(lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss, jnp.inf)))
-    extremes = jnp.where(counted, seen, jnp.inf), jnp.where(counted, seen, -jnp.inf)
-    lowest, highest = sweep("min max", lambda *terms: terms, *map(jnp.ravel, extremes))
-    valid = highest - lowest < jnp.inf
-    lowest, highest = (jnp.where(valid & (lowest <= highest), end, 0) for end in (lowest, highest))
-    centre = jnp.clip(0, lowest, highest)
-    values = jnp.where(valid & counted, seen - centre + slope_only(loss), 0)
-    message = "`loss` must be finite, but holds NaN or infinity, or its range overflows."
-    losses = Losses(values, lowest - centre, highest - centre, centre)
-    return losses, Check(~valid, Status.INVALID_INPUT, message)
-
-
-def _each_problem(function: Callable, ball: AmbiguitySet, argument: Array) -> Any:
-    """`function(set, p, argument, checks)` over the batch. Shared arrays are never copied."""
-    fields = _arrays(ball)
-
-    def one_problem(argument: Array, *arrays: Array) -> Any:
-        arrays = tuple(array.astype(argument.dtype) for array in arrays)
-        one, checks = ball._replace(**dict(zip(fields, arrays, strict=True)))._checked()
-        if one.nominal is None:
-            size = one._size(argument)
-            return function(one, jnp.full(size, 1 / size, argument.dtype), argument, checks)
-        p, valid = _normalised("nominal", one.nominal)
-        return function(one, p, argument, [valid, *checks])
-
-    arrays, axes = zip((argument, ball._loss_axes), *fields.values(), strict=True)
-    return broadcast(one_problem, [len(names.split()) for names in axes], *arrays)

@@ -2,11 +2,12 @@
 
 At the price `g` each row goes to the column with the highest `loss - g * cost`. Every such plan
 gives a tangent to the dual, so the search steps to where the tangents at its two ends cross. It
-starts from the plans for `g = 0` and for every `g` beyond the last kink, the exact bracket.
+starts from the plans for `g = 0` and for every `g` beyond the last kink, the exact bracket. The dual
+is that of Blanchet and Murthy (2019), and of Gao and Kleywegt (2023).
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxgap._ambiguity.tolerances import check_tolerance, rounding
 from jaxgap._core.loops import while_loop
 from jaxgap._core.numerics import finite
 from jaxgap._core.search import Bracket, End, search
@@ -21,12 +23,19 @@ from jaxgap._core.sweep import fold
 
 # Numbers held at a time: few enough for a CPU's cache, or enough to fill an accelerator.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
+# Two plans whose costs differ by this many budgets may hide other moves in the rounding of one.
+_WIDE_GAP = 16
+# Rows read at a time while looking for the columns that can be reached.
+_FIRST_ROWS = 16
+
+Table = TypeVar("Table")
+Indices = slice | Int32[Array, " rows"]
 
 
 class Rows(NamedTuple):
     """`load(indices)` gives those rows' costs and losses, and takes `width` numbers a row."""
 
-    load: Callable[[Any], tuple[Float[Array, "rows m"], Float[Array, "#rows m"]]]
+    load: Callable[[Indices], tuple[Float[Array, "rows m"], Float[Array, "#rows m"]]]
     width: int
 
 
@@ -38,31 +47,38 @@ class Moves(NamedTuple):
     extra: Float[Array, " n"]
 
 
-class Purchase(NamedTuple):
-    """Two plans that are optimal at `price`, and the share of the dearer that spends the budget."""
+class Mixture(NamedTuple):
+    """Two plans that are optimal at `price`, and the share of the dearer that spends the budget.
+
+    It is `certified` if its expected loss meets the dual.
+    """
 
     dear: Moves
     cheap: Moves
     share: Float[Array, ""]
     price: Float[Array, ""]
     least_cost: Float[Array, " n"]
+    certified: Bool[Array, ""]
 
 
-def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purchase:
+def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Mixture:
     """A row's `least_cost` is `inf` if it has no move, and `-inf` if it holds NaN or `-inf`."""
     blank = Moves(jnp.zeros(len(p), jnp.int32), jnp.zeros_like(p), jnp.zeros_like(p))
     least_cost, dear, cheap = _update(
         lambda indices: _extremes(*rows.load(indices)), (p, blank, blank), None, rows.width
     )
-    floor = finite(least_cost)
-    budget = jnp.maximum(radius - jnp.sum(p * floor), 0)
+    floor, info = finite(least_cost), jnp.finfo(p.dtype)
+    # A cost that every row pays comes off first, since a sum would round the budget by its size.
+    common = floor[p.argmax()]
+    common = jnp.where(jnp.abs(radius - common) < jnp.abs(radius) / 2, common, 0)
+    budget = jnp.maximum((radius - common) - jnp.sum(p * (floor - common)), 0)
 
     def spent(moves: Moves) -> Array:
         return jnp.sum(p * moves.extra)
 
     def best_at(price: Array, bracket: Bracket) -> Moves:
-        def best(indices: Any) -> Moves:
-            return _best(*rows.load(indices), floor[indices], price)
+        def best(indices: Indices) -> Moves:
+            return _best(*rows.load(indices), floor[indices], jnp.maximum(price, info.tiny))
 
         # A column that wins at both ends wins between them, so most rows soon need no more scans.
         low, high = bracket.low.found, bracket.high.found
@@ -72,28 +88,57 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Purcha
         moves = best_at(price, bracket)
         return End(price, moves), spent(moves) > budget
 
-    def crossing(bracket: Bracket) -> Array:
-        dear, cheap = bracket.low.found, bracket.high.found
-        return jnp.sum(p * (dear.loss - cheap.loss)) / jnp.sum(p * (dear.extra - cheap.extra))
+    def differences(dear: Moves, cheap: Moves) -> tuple[Array, Array]:
+        return jnp.sum(p * (dear.loss - cheap.loss)), jnp.sum(p * (dear.extra - cheap.extra))
 
     def propose(bracket: Bracket) -> tuple[Array, Array]:
-        price = crossing(bracket)
-        return price, affordable | ~((bracket.low.point < price) & (price < bracket.high.point))
+        gain, gap = differences(bracket.low.found, bracket.high.found)
+        price, low, high = gain / gap, bracket.low.point, bracket.high.point
+        # One huge move can pin the crossing to the low end. A step just past it tells if it has.
+        past = jnp.maximum(low * (1 + rounding(p.dtype) / 4), info.tiny)
+        pinned = (price <= low) & (gap > _WIDE_GAP * budget) & (past < high)
+        crossed = ~((low < price) & (price < high))
+        return jnp.where(pinned, past, price), affordable | (crossed & ~pinned)
 
     affordable = spent(dear) <= budget
     zero = jnp.zeros_like(budget)
     ends = Bracket(End(zero, dear), End(zero + jnp.inf, optax.tree.where(affordable, dear, cheap)))
-    ends = search(probe, propose, ends)
-    price = jnp.where(affordable, 0, jnp.fmax(crossing(ends), ends.low.point))
-    dear, cheap = ends.low.found, ends.high.found
-    # A row without mass sways nothing, but its gradient needs its best move at the final price.
-    better = optax.tree.where(
-        dear.loss - cheap.loss > price * (dear.extra - cheap.extra), dear, cheap
-    )
-    dear, cheap = optax.tree.where(p > 0, (dear, cheap), (better, better))
-    gap = jnp.sum(p * (dear.extra - cheap.extra))
+    low, high, _ = ends = search(probe, propose, ends)
+    gain, gap = differences(low.found, high.found)
+    price = jnp.where(affordable, 0, jnp.fmin(jnp.fmax(gain / gap, low.point), high.point))
+    dear, cheap = _settle_light_rows(p, low.found, high.found, price, budget)
+    gain, gap = differences(dear, cheap)
     share = jnp.where(gap > 0, jnp.clip((budget - spent(cheap)) / gap, 0, 1), 0)
-    return Purchase(dear, cheap, share, price, least_cost)
+    # Each end's tangent bounds the value, which falls short of it by this much.
+    short = jnp.fmin((1 - share) * (gain - low.point * gap), share * (high.point * gap - gain))
+    size = jnp.sum(p * (share * jnp.abs(dear.loss) + (1 - share) * jnp.abs(cheap.loss)))
+    certified = affordable | (budget == 0) | (short <= check_tolerance(p.dtype) * size)
+    return Mixture(dear, cheap, share, price, least_cost, certified & (price < jnp.inf))
+
+
+def _settle_light_rows(
+    p: Array, dear: Moves, cheap: Moves, price: Array, budget: Array
+) -> tuple[Moves, Moves]:
+    """A row too light to sway the search still needs its best move at the price, for its slope."""
+    gain, extra = dear.loss - cheap.loss, dear.extra - cheap.extra
+    tied = jnp.abs(gain - price * extra) <= rounding(p.dtype) * gain
+    light = (p == 0) | ((p * extra <= jnp.finfo(p.dtype).eps * budget) & ~tied)
+    better = optax.tree.where(gain > price * extra, dear, cheap)
+    return optax.tree.where(light, (better, better), (dear, cheap))
+
+
+def reached(rows: Rows, p: Float[Array, " n"], columns: int) -> Bool[Array, " m"]:
+    """The columns that some mass may move to. The first few rows usually reach them all."""
+    size = min(len(p), _block_size(rows.width), _FIRST_ROWS)
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, found = state
+        indices = jnp.minimum(start + jnp.arange(size), len(p) - 1)
+        allowed = (rows.load(indices)[0] != jnp.inf) & (p[indices] > 0)[:, None]
+        return start + size, found | allowed.any(axis=0)
+
+    state = jnp.int32(0), jnp.zeros(columns, bool)
+    return while_loop(lambda state: (state[0] < len(p)) & ~state[1].all(), step, state)[1]
 
 
 def _extremes(cost: Array, loss: Array) -> tuple[Array, Moves, Moves]:
@@ -138,10 +183,16 @@ def take(table: Float[Array, "#n m"], column: Int32[Array, " n"]) -> Float[Array
     return jnp.take_along_axis(table, column[:, None], axis=1, mode="promise_in_bounds")[:, 0]
 
 
-def _update(compute: Callable, old: Any, stale: Bool[Array, " n"] | None, width: int) -> Any:
+def _block_size(width: int) -> int:
+    return max(1, (_CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK) // width)
+
+
+def _update(
+    compute: Callable[[Indices], Table], old: Table, stale: Bool[Array, " n"] | None, width: int
+) -> Table:
     """`old`, with its `stale` rows (or all) replaced by `compute(indices)`, a block at a time."""
     n = len(jax.tree.leaves(old)[0])
-    size = max(1, (_CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK) // width)
+    size = _block_size(width)
     if n <= size:
         return compute(slice(None))
     size = -(-n // -(-n // size))  # Equal blocks, so that the last wastes little.
@@ -150,7 +201,7 @@ def _update(compute: Callable, old: Any, stale: Bool[Array, " n"] | None, width:
     else:
         order, count = jnp.flatnonzero(stale, size=n), stale.sum()
 
-    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def step(state: tuple[Array, Table]) -> tuple[Array, Table]:
         start, rows = state
         indices = lax.dynamic_slice_in_dim(order, start, size)
         return start + size, jax.tree.map(

@@ -1,23 +1,24 @@
 """The conditional value at risk, as an ambiguity set."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
-from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, as_nominal
-from jaxgap._ambiguity.quantile import Split, split
-from jaxgap._core.envelope import envelope
-from jaxgap._core.inputs import as_floats
-from jaxgap._core.slopes import slope_only
-from jaxgap._core.status import Check, Status
+from jaxgap._ambiguity.base import AmbiguitySet, Measurement, as_nominal
+from jaxgap._ambiguity.digits import positive_floats
+from jaxgap._ambiguity.quantile import split
+from jaxgap._ambiguity.results import Failure, SaddlePoint
+from jaxgap._core.status import Status
+from jaxgap._core.sweep import sweep
 
 
 class CVaRAmbiguitySet(AmbiguitySet):
     r"""The distributions with $q_i \le p_i / \text{tail}$.
 
-    The worst case is the mean of the highest losses, taken over the share `tail` of the mass.
-    `divergence` is $\max_i q_i / p_i$.
+    The worst case is the mean of the highest losses, taken over the share `tail` of the mass
+    (Rockafellar and Uryasev, 2000). `divergence` is $\max_i q_i / p_i$.
 
     Attributes:
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
@@ -31,28 +32,38 @@ class CVaRAmbiguitySet(AmbiguitySet):
     nominal: Float[Array, "*batch n"] | None
     tail: Float[Array, "*batch"]
 
-    _axes: ClassVar = {"nominal": "support", "tail": ""}
+    core_axes: ClassVar = {"nominal": "support", "tail": ""}
+    motion: ClassVar = "differentiable"
 
-    def __init__(self, nominal: Any, tail: Any) -> None:
+    def __init__(self, nominal: ArrayLike | None, tail: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
-        self.tail = as_floats("tail", tail)
+        self.tail = positive_floats("tail", tail)
 
-    def _checked(self) -> tuple[Self, list[Check]]:
+    @property
+    def radius(self) -> Float[Array, "*batch"]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The largest divergence: `1 / tail`."""
+        return 1 / self.tail
+
+    def validate(self) -> list[Failure]:
         valid = (self.tail > 0) & (self.tail <= 1)
         message = "`tail` is {tail:g}, but must be a share of the mass: above 0 and at most 1."
-        check = Check(~valid, Status.INVALID_INPUT, message, {"tail": self.tail})
-        return self._replace(tail=jnp.where(valid, self.tail, 1)), [check]
+        return [(~valid, Status.INVALID_INPUT, message, {"tail": self.tail})]
 
-    def _maximise(self, p: Array, losses: Losses) -> Solution:
-        def lagrangian(cut: Split) -> Array:
-            q = p * cut.upper / self.tail
-            return jnp.sum(q * losses.values) + slope_only(cut.threshold * (1 - q.sum()))
+    def reachable(self, p: Array) -> Bool[Array, " n"]:
+        return p > 0
 
-        value, cut = envelope(
-            lagrangian, lambda: split(p, losses, self.tail, 1 - self.tail), "differentiable"
-        )
-        return Solution(value, p * cut.upper / self.tail, cut.threshold + losses.centre)
+    def maximize(self, p: Array, loss: Array) -> SaddlePoint:
+        def terms(p: Array, loss: Array) -> tuple[Array, Array]:
+            return jnp.where(p > 0, loss, jnp.inf), jnp.where(p > 0, loss, -jnp.inf)
 
-    def _measure(self, p: Array, q: Array) -> Distance:
+        lowest, highest = sweep("min max", terms, p, loss)
+        cut = split(p, loss, (lowest, highest), self.tail, 1 - self.tail)
+        q = p / self.tail * cut.upper
+        return SaddlePoint(q, level=cut.threshold, extra=cut.upper, certified=cut.certified)
+
+    def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        return saddle.level + jnp.sum(p / self.tail * saddle.extra * (loss - saddle.level))
+
+    def measure(self, p: Array, q: Array) -> Measurement:
         ratio = jnp.where((p == 0) & (q > 0), jnp.inf, q / jnp.where(p > 0, p, 1))
-        return Distance(ratio.max(), (1 + ROUNDINGS * jnp.finfo(p.dtype).eps) / self.tail)
+        return ratio.max(), self.radius, ()

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.loops import while_loop
+from jaxgap._core.numerics import finite
 from jaxgap._core.search import Bracket, End, search
 
 _MOST_POWER_STEPS = 8
+# A step may go this near to a pole of the power, and one that bends less than this is not bent.
+_NEAREST_POLE, _LEAST_BEND = -0.999999, 1e-10
 
 
 def invert_slope(
@@ -23,8 +26,8 @@ def invert_slope(
     Its slopes are sums that hold a term of the size `rounding`.
     """
     info = jnp.finfo(score.dtype)
-    # Below this floor a ratio counts as zero, and phi's second derivative may overflow.
-    floor = jnp.sqrt(jnp.asarray(info.tiny, score.dtype))
+    # Below this floor a ratio counts as zero.
+    floor = jnp.asarray(4 * info.tiny, score.dtype)
 
     def is_below(ratio: Array, score: Array) -> Bool[Array, ""]:
         value, slope = jax.value_and_grad(phi)(ratio)
@@ -34,10 +37,10 @@ def invert_slope(
         """Newton's step, bent as if the slope were a power of the ratio, as it often is."""
         value, slope = jax.value_and_grad(phi)(ratio)
         curvature, bend = jax.value_and_grad(jax.grad(jax.grad(phi)))(ratio)
-        rate, power = ratio * curvature, 1 + ratio * bend / curvature
+        rate, power = ratio * curvature, finite(1 + ratio * bend / curvature)
         newton = (score - slope) / rate
-        bent = jnp.maximum(power * newton, -0.999999)
-        factor = jnp.exp(jnp.where(jnp.abs(bent) > 1e-10, jnp.log1p(bent) / power, newton))
+        bent = jnp.maximum(power * newton, _NEAREST_POLE)
+        factor = jnp.exp(jnp.where(jnp.abs(bent) > _LEAST_BEND, jnp.log1p(bent) / power, newton))
         curved = jnp.isfinite(value) & (rate > 0) & (rate < jnp.inf)
         close = jnp.abs(score - slope) <= 16 * info.eps * (jnp.abs(score) + rate + rounding)
         return jnp.where(curved, ratio * factor, jnp.nan), curved & close
@@ -54,9 +57,9 @@ def invert_slope(
             lambda _: (jnp.full_like(score, jnp.nan), found),
             Bracket(End(floor), End(ceiling)),
         )
-        # Beside a wall, only one end is inside it.
-        inside = jnp.where(jnp.isfinite(phi(ends.low.point)), ends.low.point, ends.high.point)
-        return jnp.where(found, ratio, inside)
+        # Beside a wall or a kink, the end nearer to 1 is on its cheap side.
+        low, high = ends.low.point, ends.high.point
+        return jnp.where(found, ratio, jnp.where(high <= 1, high, low))
 
     # No step would find the ends, or a kink at 1.
     under, over = (jnp.asarray(1 + side * info.eps, score.dtype) for side in (-1, 1))
@@ -70,4 +73,4 @@ def invert_slope(
         (first, empty | full | ~(rises | falls), 0),
     )
     ratio = jax.vmap(bisect)(ratio, found, score, ceiling)
-    return jnp.where(ratio > floor, ratio, 0)
+    return jnp.where(ratio > floor, ratio, jnp.where(phi(0 * floor) == jnp.inf, floor, 0))

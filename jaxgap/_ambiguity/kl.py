@@ -1,32 +1,51 @@
 """The Kullback-Leibler ball."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
-from jaxgap._ambiguity.smooth import Problem, SmoothSet, Tilt, newton_in_logs
+from jaxgap._ambiguity.extent import Extent
+from jaxgap._ambiguity.smooth import (
+    ConjugateSet,
+    Tilt,
+    massless_ceiling,
+    newton_in_logs,
+    recentre,
+    rough_deviation,
+)
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import log_mass
 from jaxgap._core.search import Bracket, End, search
 from jaxgap._core.sweep import sweep
 
+# Below this score no float has any mass left.
+_LEAST_SCORE = -1000
+# Room under the largest float for the square of a score, by which a mass is multiplied.
+_HEADROOM = 2.0**-22
+# A mean score this many times its size at the answer shows that the pivot is far from the mass.
+_OFF_CENTRE = 16
+
 
 class _Trial(NamedTuple):
+    """The tilt at one steepness, and where to look next."""
+
     pivot: Float[Array, ""]
     offset: Float[Array, ""]
-    tilted_mean: Float[Array, ""]
+    divergence: Float[Array, ""]
+    centre: Float[Array, ""]
     guess: Float[Array, ""]
     close: Bool[Array, ""]
 
 
-class KLAmbiguitySet(SmoothSet):
+class KLAmbiguitySet(ConjugateSet):
     r"""The distributions with $\sum_i q_i \log(q_i / p_i) \le \text{radius}$.
 
     The worst case tilts the nominal: $q_i \propto p_i e^{\ell_i / \lambda}$, with $\lambda$ the
-    multiplier.
+    multiplier (Donsker and Varadhan, 1975).
 
     Attributes:
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
@@ -41,52 +60,64 @@ class KLAmbiguitySet(SmoothSet):
     nominal: Float[Array, "*batch n"] | None
     radius: Float[Array, "*batch"]
 
-    def __init__(self, nominal: Any, radius: Any) -> None:
+    def __init__(self, nominal: ArrayLike | None, radius: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
 
-    def _phi(self, ratio: Array) -> Array:
-        return ratio * log_mass(ratio) - (ratio - 1)
+    def _terms(self, p: Array, ratio: Array) -> Array:
+        return p * ratio * log_mass(ratio) - p * (ratio - 1)
 
-    def _ratio(self, score: Array, p: Array, found: None) -> Array:
-        ceiling = math.log(jnp.finfo(p.dtype).max) / 2
+    def _ratio(self, score: Array, p: Array, loss: Array, found: None) -> Array:
+        ceiling = math.log(massless_ceiling(p.dtype))
         return jnp.exp(jnp.where(p > 0, score, jnp.minimum(score, ceiling)))
 
-    def _search(self, problem: Problem) -> tuple[Tilt, None]:
-        p, loss, radius, whole, known = problem
-        top, mean, deviation = whole.top, whole.mean, whole.deviation
-        info = jnp.finfo(p.dtype)
-        ceiling = math.log(info.max) - 15
-
+    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, None]:
         def probe(steepness: Array, bracket: Bracket) -> tuple[End, Array]:
-            # Scores round least when measured from where the tilted mass lies.
-            centre = jnp.minimum(bracket.latest.found.tilted_mean, top)
-            pivot = jnp.where(steepness * (top - centre) < ceiling, centre, top)
+            def attempt(last: _Trial) -> tuple[_Trial, Array]:
+                return _tilted(p, loss, whole, self.radius, steepness, last.centre)
 
-            def terms(p: Array, loss: Array) -> tuple[Array, ...]:
-                score = jnp.clip(steepness * (loss - pivot), -1000, ceiling)
-                mass = p * jnp.exp(score)
-                moment = mass * score
-                return mass, p * jnp.expm1(score), moment, moment * score, jnp.abs(moment)
-
-            total, surplus, first, second, size = sweep("sum sum sum sum sum", terms, p, loss)
-            # A small divergence is the difference of two sums that only `expm1` keeps accurate.
-            log_total = jnp.where(total > 0.5, jnp.log1p(surplus), jnp.log(total))
-            first, variance = first / total, second / total - (first / total) ** 2
-            divergence = first - log_total
-            guess = newton_in_logs(steepness, divergence, variance, radius)
-            close = jnp.abs(divergence - radius) <= 4 * info.eps * (radius + size / total)
-            # A probe far past the root says nothing of where the mass will lie.
-            centre = jnp.where(divergence < 2 * radius, pivot + first / steepness, centre)
-            trial = _Trial(pivot, -log_total, centre, guess, close)
-            return End(steepness, trial), divergence < radius
+            trial = recentre(attempt, bracket.latest.found)
+            return End(steepness, trial), trial.divergence < self.radius
 
         def propose(bracket: Bracket) -> tuple[Array, Array]:
             trial = bracket.latest.found
             return trial.guess, trial.close
 
-        zero = jnp.zeros_like(top)
-        start = _Trial(mean, zero, mean, jnp.sqrt(2 * radius) / deviation, known)
-        ends = Bracket(End(zero, start), End(zero + info.max, start))
+        zero, guess = jnp.zeros_like(whole.top), jnp.sqrt(2 * self.radius) / rough_deviation(whole)
+        start = _Trial(whole.mean, zero, zero, whole.mean, guess, known)
+        ends = Bracket(End(zero, start), End(zero + jnp.finfo(p.dtype).max, start))
         steepness, trial = search(probe, propose, ends).latest
         return Tilt(steepness, trial.pivot, trial.offset), None
+
+
+def _tilted(
+    p: Array, loss: Array, whole: Extent, radius: Array, steepness: Array, centre: Array
+) -> tuple[_Trial, Bool[Array, ""]]:
+    """Scores round least when measured from the `centre` of the tilted mass. Was it too far off?"""
+    info = jnp.finfo(p.dtype)
+    ceiling, centre = math.log(info.max / 2), jnp.clip(centre, whole.lowest, whole.top)
+    rise = steepness * (whole.top - centre)
+    pivot = jnp.where(rise < ceiling, centre, whole.top)
+    # Measured from a very light top, the mass of the others would underflow.
+    lift = jnp.where(rise < ceiling, 0, jnp.maximum(-jnp.log(whole.top_mass) - ceiling / 2, 0))
+    shrink = jnp.where((rise < ceiling) & (rise > ceiling / 2), _HEADROOM, 1).astype(p.dtype)
+
+    def terms(p: Array, loss: Array) -> tuple[Array, ...]:
+        score = jnp.clip(steepness * (loss - pivot) + lift, _LEAST_SCORE, ceiling)
+        mass = p * (jnp.exp(score) * shrink)
+        moment = mass * score
+        return mass, p * jnp.expm1(score), moment, moment * score, jnp.abs(moment)
+
+    total, surplus, *moments = sweep("sum sum sum sum sum", terms, p, loss)
+    first, second, size = (moment / total for moment in moments)
+    # A small divergence is the difference of two sums that only `expm1` keeps accurate.
+    log_total = jnp.where(total > shrink / 2, jnp.log1p(surplus), jnp.log(total / shrink))
+    divergence = first - log_total
+    guess = newton_in_logs(steepness, divergence, second - first**2, radius)
+    miss, noise = jnp.abs(divergence - radius), 4 * info.eps * (radius + size)
+    # A probe far past the root says nothing of where the mass will lie.
+    near = divergence < 2 * radius + _OFF_CENTRE * noise
+    moved = jnp.where(near, pivot + (first - lift) / steepness, centre)
+    off_centre = (jnp.abs(first) > _OFF_CENTRE * (radius + jnp.sqrt(radius))) & (moved != centre)
+    trial = _Trial(pivot, lift - log_total, divergence, moved, guess, miss <= noise)
+    return trial, off_centre & (miss <= _OFF_CENTRE * noise)

@@ -4,19 +4,22 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxgap._ambiguity.base import Losses
 from jaxgap._core.search import Bracket, End, float_below, search
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.sweep import sweep
 
 
 class Split(NamedTuple):
-    """The quantile, and the share of each point's mass that lies in the upper part."""
+    """The quantile, and the share of each point's mass that lies in the upper part.
+
+    It is `certified` if the masses on either side show that the threshold is the quantile.
+    """
 
     threshold: Float[Array, ""]
     upper: Float[Array, " n"]
+    certified: Bool[Array, ""]
 
 
 class _Tail(NamedTuple):
@@ -26,23 +29,33 @@ class _Tail(NamedTuple):
     pull: Float[Array, ""]
 
 
-def split(p: Float[Array, " n"], losses: Losses, above: Array, below: Array) -> Split:
-    """Cut so that the highest losses have mass `above` and the rest `below`, differentiably."""
+def split(
+    p: Float[Array, " n"],
+    loss: Float[Array, " n"],
+    ends: tuple[Array, Array],
+    above: Array,
+    below: Array,
+) -> Split:
+    """Cut so that the highest losses have mass `above` and the rest `below`, differentiably.
+
+    The losses that have mass lie between the two `ends`.
+    """
     # The smaller part is the one that floats can weigh accurately, so count from its side.
     flipped = below < above
     sign = jnp.where(flipped, -1, 1).astype(p.dtype)
-    loss, mass = sign * losses.values, jnp.where(flipped, below, above)
-    ends = sign * losses.lowest, sign * losses.highest
-    low, high, _ = _bracket(*lax.stop_gradient((p, loss, mass, *ends)))
+    loss, mass = sign * loss, jnp.where(flipped, below, above)
+    low, high, _ = _bracket(*lax.stop_gradient((p, loss, mass, sign * ends[0], sign * ends[1])))
 
     beyond, tied = loss > high.point, loss == high.point
-    mass_beyond = high.found.mass + slope_only(jnp.where(beyond, p, 0).sum())
-    mass_tied = low.found.mass - high.found.mass + slope_only(jnp.where(tied, p, 0).sum())
-    threshold = (
-        high.point + slope_only(jnp.where(tied, p * (loss - high.point), 0).sum()) / mass_tied
-    )
-    share = jnp.where(tied, (mass - mass_beyond) / mass_tied, beyond.astype(p.dtype))
-    return Split(sign * threshold, jnp.where(flipped, 1 - share, share))
+    share = lax.stop_gradient((mass - high.found.mass) / (low.found.mass - high.found.mass))
+    # A difference of two tails fills the mass well, but is too rough a divisor for the slopes.
+    weights = jnp.where(tied, p, 0)
+    weight = weights.sum()
+    threshold = high.point + slope_only(jnp.sum(weights / weight * (loss - high.point)))
+    left = share * lax.stop_gradient(weight) + slope_only(mass - jnp.where(beyond, p, 0).sum())
+    upper = jnp.where(tied, share + slope_only(left / weight), beyond.astype(p.dtype))
+    certified = (float_below(high.point) <= low.point) & (share >= 0) & (share <= 1)
+    return Split(sign * threshold, jnp.where(flipped, 1 - upper, upper), certified)
 
 
 def _bracket(p: Array, loss: Array, mass: Array, *ends: Array) -> Bracket:

@@ -1,23 +1,39 @@
 """What the phi-divergence balls share: their Lagrangian, its extremes, and how its saddle moves.
 
-At the optimum the ratio `w = q / p` has `phi'(w) = score`, with a score that is affine in the loss.
+At the optimum the ratio `w = q / p` has `phi'(w) = score`, with a score that is affine in the loss
+(Ben-Tal, den Hertog, De Waegenaere, Melenberg and Rennen, 2013).
 """
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, held
-from jaxgap._core.envelope import envelope
+from jaxgap._ambiguity.base import AmbiguitySet, Measurement
+from jaxgap._ambiguity.digits import USE_FLOAT64
+from jaxgap._ambiguity.duality import held, meets_radius, radius_term
+from jaxgap._ambiguity.extent import Extent, extent
+from jaxgap._ambiguity.results import Failure, SaddlePoint
+from jaxgap._ambiguity.tolerances import rounding
+from jaxgap._core.loops import while_loop
 from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Status
 from jaxgap._core.sweep import sweep
+
+Found = TypeVar("Found")
+
+# A step of Newton's method changes the logarithm of the steepness by at most this.
+_LONGEST_STEP = 8
+
+_FAINT = (
+    "The answer depends on points whose share of `nominal` is under {least:.2g}, the least float. "
+    "Give them a weight of zero to leave them out, or " + USE_FLOAT64
+)
 
 
 class Tilt(NamedTuple):
@@ -28,150 +44,191 @@ class Tilt(NamedTuple):
     offset: Float[Array, ""]
 
 
-class Summary(NamedTuple):
-    """The losses of the points that have mass and lie above a threshold. Masses are of the whole.
-
-    Their mean is `mean + remainder`, which keeps its digits however small the deviation.
-    """
-
-    mass: Float[Array, ""]
-    dropped: Float[Array, ""]
-    lowest: Float[Array, ""]
-    top: Float[Array, ""]
-    top_mass: Float[Array, ""]
-    other_mass: Float[Array, ""]
-    mean: Float[Array, ""]
-    remainder: Float[Array, ""]
-    deviation: Float[Array, ""]
-
-
-class Problem(NamedTuple):
-    """What a search works on. It may stop at once where the answer is `known` to be an extreme."""
-
-    p: Float[Array, " n"]
-    loss: Float[Array, " n"]
-    radius: Float[Array, ""]
-    whole: Summary
-    known: Bool[Array, ""]
-
-
-class _Saddle(NamedTuple):
-    """The ratios, and the multipliers of the total mass and of the radius."""
+class Optimum(NamedTuple):
+    """The ratios, and the duals of the radius and of the total mass."""
 
     ratio: Float[Array, " n"]
-    level: Float[Array, ""]
     multiplier: Float[Array, ""]
+    level: Float[Array, ""]
 
 
 class SmoothSet(AmbiguitySet):
     """The distributions on the nominal's support with `sum(p * phi(q / p)) <= radius`."""
 
-    radius: eqx.AbstractVar[Float[Array, "*batch"]]
+    motion: ClassVar = "differentiable"
 
     @abc.abstractmethod
-    def _phi(self, ratio: Array) -> Array:
-        """phi, with a value and a slope of zero at 1, and no NaN at 0."""
+    def _terms(self, p: Array, ratio: Array) -> Array:
+        """`p * phi(ratio)`, for a phi whose value and slope at 1 are zero."""
 
     @abc.abstractmethod
-    def _search(self, problem: Problem) -> tuple[Tilt, Any]:
-        """The optimal scores, and anything that `_ratio` needs besides."""
+    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, PyTree]:
+        """The optimal scores, and anything that `_follow` needs. It may stop at once if `known`."""
 
     @abc.abstractmethod
-    def _ratio(self, score: Array, p: Array, found: Any) -> Array:
-        """The ratios for the optimal scores, differentiably. They stay finite where `p` is zero."""
+    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
+        """The search's answer, with its derivatives. It stays finite where `p` is zero."""
 
-    def _maximise(self, p: Array, losses: Losses) -> Solution:
-        def lagrangian(saddle: _Saddle) -> Array:
-            q = p * saddle.ratio
-            infinite = saddle.multiplier == jnp.inf
-            unspent = self.radius - jnp.sum(p * self._phi(saddle.ratio))
-            # Two huge factors make an infinite slope that a zero cotangent does not turn to NaN.
-            huge = jnp.where(infinite, jnp.finfo(p.dtype).max, 0)
-            return jnp.sum(q * losses.values) + slope_only(
-                saddle.level * (1 - q.sum())
-                + jnp.where(infinite, 0, saddle.multiplier) * unspent
-                + huge * jnp.where(infinite, huge * self.radius, 0)
-            )
+    def _reaches(self, top_mass: Array, other_mass: Array) -> Bool[Array, ""]:
+        """Whether the set holds the distribution that has all its mass on the highest loss."""
+        ratios = jnp.stack([1 + other_mass / top_mass, jnp.zeros_like(top_mass)])
+        spent = self._terms(jnp.stack([top_mass, other_mass]), ratios)
+        return self.radius >= spent[0] + spent[1]
 
-        value, saddle = envelope(
-            lagrangian, lambda: self._saddle(p, losses.values), "differentiable"
-        )
-        return Solution(value, p * saddle.ratio, saddle.multiplier)
+    def _is_pinned(self) -> Bool[Array, ""]:
+        """Whether the set holds the nominal alone, and its slope in the radius is infinite."""
+        return self.radius == 0
 
-    def _saddle(self, p: Array, loss: Array) -> _Saddle:
-        whole = summarise(*lax.stop_gradient((p, loss)))
+    def _sensitivity(self, p: Array, ratio: Array) -> Float[Array, ""]:
+        """A bound on `sum(abs(q * phi'(ratio)))` in the set."""
+        return self.radius + jnp.sqrt(self.radius) + rounding(p.dtype)
+
+    def reachable(self, p: Array) -> Bool[Array, " n"]:
+        return p > 0
+
+    def maximize(self, p: Array, loss: Array) -> SaddlePoint:
+        whole = extent(*lax.stop_gradient((p, loss)), massless_too=False)
         top, other_mass, at_top = whole.top, whole.other_mass, loss == whole.top
         top_mass = whole.top_mass + slope_only(jnp.where(at_top, p, 0).sum())
-        # The divergence of the distribution that has all its mass on the highest loss.
-        phi = self._phi(jnp.stack([1 + other_mass / top_mass, jnp.zeros_like(top)]))
-        saturated = (other_mass == 0) | (self.radius >= top_mass * phi[0] + other_mass * phi[1])
-        known = saturated | (self.radius == 0)
+        saturated = (other_mass == 0) | held(self)._reaches(whole.top_mass, other_mass)
+        known = saturated | self._is_pinned()
 
-        tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, whole, known))))
+        tilt, found = held(held(self)._search(*lax.stop_gradient((p, loss)), whole, known))
         tilt = optax.tree.where(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
-        extreme = _Saddle(
+        extreme = Optimum(
             jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1),
-            top,
             jnp.where(saturated, 0, top + jnp.inf),
+            jnp.where(saturated, top, whole.mean),
         )
-        return optax.tree.where(known, extreme, self._follow(p, loss, tilt, found, known))
+        best = optax.tree.where(known, extreme, self._follow(p, loss, tilt, found, known))
+        certified, faint = held(self)._certify(*lax.stop_gradient((p, loss, best)), whole)
+        return SaddlePoint(
+            p * best.ratio, best.multiplier, best.level, best.ratio, known | certified, [faint]
+        )
 
-    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: Any, known: Array) -> _Saddle:
-        """The search's answer, with the derivatives of the root of the two constraints."""
+    def _certify(
+        self, p: Array, loss: Array, best: Optimum, whole: Extent
+    ) -> tuple[Bool[Array, ""], Failure]:
+        """Whether the radius is spent, and whether weights that have underflowed would matter."""
+        info = jnp.finfo(p.dtype)
+        price = jnp.where(best.multiplier < jnp.inf, best.multiplier, 0)
 
-        def ratio(stretch: Array, shift: Array) -> Array:
-            score = (loss - tilt.pivot) * (tilt.steepness * (1 + stretch)) + (tilt.offset + shift)
-            return self._ratio(score, p, found)
+        def terms(p: Array, loss: Array, ratio: Array) -> tuple[Array, ...]:
+            spent = self._terms(p, ratio)
+            # The slope of the value in the logarithm of a weight.
+            worth = p * ratio * (loss - best.level) - price * spent
+            return spent, jnp.abs(p * ratio * loss), jnp.where(p <= info.tiny, worth, 0)
 
+        divergence, size, worth = sweep("sum sum sum", terms, p, loss, best.ratio)
+        scale = self._sensitivity(p, best.ratio)
+        certified = meets_radius(divergence - self.radius, scale, best.multiplier, size)
+        leapt = (best.multiplier == 0) & (whole.top_mass <= info.tiny) & (self.radius < info.max)
+        faint = leapt | (worth > rounding(p.dtype) * size)
+        return certified, (faint, Status.INVALID_INPUT, _FAINT.format(least=info.tiny), {})
+
+    def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        ratio, level, multiplier = saddle.extra, saddle.level, saddle.multiplier
+        assert multiplier is not None
+        # The slope in a weight of zero may be huge, but if it overflowed it would spoil the others.
+        most = jnp.finfo(p.dtype).max / massless_ceiling(p.dtype) ** 2
+        gain = jnp.where(p > 0, loss - level, jnp.clip(loss - level, -most, most))
+        spent = self._terms(p, jnp.where(multiplier > 0, ratio, 1)).sum()
+        return level + jnp.sum(p * ratio * gain) + radius_term(multiplier, self.radius, spent)
+
+    def measure(self, p: Array, q: Array) -> Measurement:
+        info = jnp.finfo(p.dtype)
+
+        def terms(p: Array, q: Array) -> tuple[Array, Array]:
+            spent = self._terms(p, ratio_of(p, q))
+            return jnp.where((p == 0) & (q > 0), jnp.inf, spent), jnp.where(p == info.tiny, q, 0)
+
+        total, faint_mass = sweep("sum sum", terms, p, q)
+        faint = (faint_mass > info.eps) & (total < jnp.inf)
+        failure = faint, Status.INVALID_INPUT, _FAINT.format(least=info.tiny), {}
+        total += slope_only(jnp.where(total < jnp.inf, terms(p, q)[0], 0).sum())
+        return total, self._sensitivity(p, ratio_of(p, q)), [failure]
+
+
+class ConjugateSet(SmoothSet):
+    """A ball whose ratios are a known function of their scores."""
+
+    @abc.abstractmethod
+    def _ratio(self, score: Array, p: Array, loss: Array, found: PyTree) -> Array:
+        """The slope of phi's conjugate."""
+
+    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
         def excess(change: tuple[Array, Array]) -> tuple[Array, Array]:
-            w = ratio(*change)
-            return optax.tree.where(
-                known, change, (jnp.sum(p * self._phi(w)) - self.radius, jnp.sum(p * w) - 1)
-            )
+            score = scores(loss, tilt, *change)
+            ratio = self._ratio(score, p, loss, found)
+            spent = _sloped(self._terms(jnp.ones_like(p), lax.stop_gradient(ratio)), ratio, score)
+            misses = jnp.sum(p * spent) - self.radius, jnp.sum(p * ratio) - 1
+            return optax.tree.where(known, change, misses)
 
         zero = jnp.zeros_like(tilt.offset)
         stretch, shift = lax.custom_root(excess, (zero, zero), lambda _, root: root, _solve_pair)
         multiplier = 1 / jnp.where(known, 1, tilt.steepness * (1 + stretch))
-        level = tilt.pivot - multiplier * (tilt.offset + shift)
-        return _Saddle(ratio(stretch, shift), level, multiplier)
-
-    def _measure(self, p: Array, q: Array) -> Distance:
-        total = jnp.sum(p * self._phi(jnp.where(p > 0, q, 1) / jnp.where(p > 0, p, 1)))
-        rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
-        limit = self.radius + rounding * (self.radius + jnp.sqrt(self.radius) + rounding)
-        return Distance(jnp.where(jnp.any((p == 0) & (q > 0)), jnp.inf, total), limit)
+        ratio = self._ratio(scores(loss, tilt, stretch, shift), p, loss, found)
+        return Optimum(ratio, multiplier, tilt.pivot - multiplier * (tilt.offset + shift))
 
 
-def summarise(p: Array, loss: Array, threshold: Array | float = -jnp.inf) -> Summary:
-    def extent(p: Array, loss: Array) -> tuple[Array, ...]:
-        kept = (p > 0) & (loss > threshold)
-        ends = jnp.where(kept, loss, jnp.inf), jnp.where(kept, loss, -jnp.inf)
-        return jnp.where(kept, p, 0), jnp.where(kept, 0, p), jnp.where(kept, p * loss, 0), *ends
+@jax.custom_jvp
+def _sloped(phi: Array, ratio: Array, score: Array) -> Array:
+    """phi, whose slope is read from the score: a ratio near 1 has rounded it away."""
+    return phi
 
-    mass, dropped, total, lowest, top = sweep("sum sum sum min max", extent, p, loss)
-    mean, info = total / mass, jnp.finfo(p.dtype)
-    # In this unit no square overflows or underflows, whatever the scale of the losses.
-    unit = jnp.maximum(top - mean, jnp.maximum(info.eps * jnp.abs(mean), info.tiny))
 
-    def spread(p: Array, loss: Array) -> tuple[Array, ...]:
-        step = jnp.where((p > 0) & (loss > threshold), loss - mean, 0) * (1 / unit)
-        return p * step, p * step * step, jnp.where(loss == top, p, 0), jnp.where(loss == top, 0, p)
+@_sloped.defjvp
+def _slope_is_score(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _sloped(*primals), primals[2] * tangents[1]
 
-    first, second, top_mass, other_mass = sweep("sum sum sum sum", spread, p, loss)
-    deviation = unit * jnp.sqrt(second / mass - (first / mass) ** 2)
-    remainder = unit * first / mass
-    return Summary(mass, dropped, lowest, top, top_mass, other_mass, mean, remainder, deviation)
+
+def scores(loss: Array, tilt: Tilt, stretch: Array, shift: Array) -> Array:
+    """The scores of a changed tilt. They are kept finite, since they multiply zero slopes."""
+    most = jnp.finfo(loss.dtype).max / 4
+    rise = jnp.clip((loss - tilt.pivot) * tilt.steepness, -most, most)
+    return rise * (1 + stretch) + (tilt.offset + shift)
+
+
+def ratio_of(p: Array, q: Array) -> Array:
+    return jnp.where(p > 0, q, 1) / jnp.where(p > 0, p, 1)
+
+
+def massless_ceiling(dtype: jnp.dtype) -> float:
+    """The most that the ratio may be at a point without mass, where only its slope counts."""
+    return float(jnp.finfo(dtype).max) ** 0.25
+
+
+def rough_deviation(whole: Extent) -> Float[Array, ""]:
+    """The standard deviation, or the range if its square is lost to rounding or overflow."""
+    variance = whole.mean_square - whole.mean**2
+    usable = variance > rounding(variance.dtype) * whole.mean_square
+    return jnp.where(usable, jnp.sqrt(variance), whole.top - whole.lowest)
+
+
+def recentre(attempt: Callable[[Found], tuple[Found, Bool[Array, ""]]], start: Found) -> Found:
+    """Repeat `attempt` on what it found, while it says that its pivot was too far from the mass.
+
+    Losses measured from a distant pivot lose their differences. Each round gains a float's digits.
+    """
+    info = jnp.finfo(jax.tree.leaves(start)[0].dtype)
+    most_rounds = 2 * info.maxexp // info.nmant + 2
+
+    def step(state: tuple) -> tuple:
+        return *attempt(state[0]), state[2] + 1
+
+    state = start, jnp.bool(True), jnp.int32(0)
+    return while_loop(lambda state: state[1] & (state[2] < most_rounds), step, state)[0]
 
 
 def newton_in_logs(steepness: Array, divergence: Array, slope: Array, radius: Array) -> Array:
     """The next steepness, from the divergence's `slope` in its logarithm. Exact for a power law."""
-    return steepness * jnp.exp(jnp.clip(jnp.log(radius / divergence) * divergence / slope, -8, 8))
+    step = jnp.log(radius / divergence) * divergence / slope
+    return steepness * jnp.exp(jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP))
 
 
 def _solve_pair(linear: Callable, target: tuple[Array, Array]) -> tuple[Array, Array]:
     one, zero = jax.tree.map(lambda fill: jnp.full_like(target[0], fill), (1, 0))
     (a, c), (b, d) = linear((one, zero)), linear((zero, one))
     determinant = a * d - b * c
-    return (d * target[0] - b * target[1]) / determinant, (
-        a * target[1] - c * target[0]
-    ) / determinant
+    first, second = d * target[0] - b * target[1], a * target[1] - c * target[0]
+    return first / determinant, second / determinant

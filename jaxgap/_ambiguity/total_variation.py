@@ -1,25 +1,17 @@
 """The total-variation ball."""
 
-from typing import Any, NamedTuple
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
-from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, as_nominal
+from jaxgap._ambiguity.base import AmbiguitySet, Measurement, as_nominal
+from jaxgap._ambiguity.extent import extent
 from jaxgap._ambiguity.quantile import split
-from jaxgap._core.envelope import envelope
+from jaxgap._ambiguity.results import SaddlePoint
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.slopes import slope_only
-from jaxgap._core.sweep import sweep
-
-
-class _Transfer(NamedTuple):
-    """Mass leaves the losses under `threshold`, and is added to the highest."""
-
-    kept: Float[Array, " n"]
-    added: Float[Array, " n"]
-    threshold: Float[Array, ""]
-    multiplier: Float[Array, ""]
 
 
 class TotalVariationAmbiguitySet(AmbiguitySet):
@@ -41,33 +33,29 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
     nominal: Float[Array, "*batch n"] | None
     radius: Float[Array, "*batch"]
 
-    def __init__(self, nominal: Any, radius: Any) -> None:
+    motion: ClassVar = "differentiable"
+
+    def __init__(self, nominal: ArrayLike | None, radius: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
 
-    def _maximise(self, p: Array, losses: Losses) -> Solution:
+    def maximize(self, p: Array, loss: Array) -> SaddlePoint:
         radius = jnp.where(self.radius < 1, self.radius, 1)
+        lowest, highest, tops, _, movable, *_ = extent(p, loss, massless_too=True)
+        cut = split(p, loss, (lowest, highest), 1 - radius, radius)
+        at_top = (loss == highest).astype(p.dtype)
+        movable, spread = movable + slope_only(jnp.sum(p * (1 - at_top))), at_top / tops
+        top = highest + slope_only(jnp.sum(spread * loss))
+        emptied = (cut.threshold == highest) | (radius == 1)
+        kept, moved = jnp.where(emptied, at_top, cut.upper), jnp.where(emptied, movable, radius)
+        level, added = jnp.where(emptied, top, cut.threshold), moved * spread
+        return SaddlePoint(p * kept + added, top - level, level, (kept, added), cut.certified)
 
-        def solve() -> _Transfer:
-            cut = split(p, losses, 1 - radius, radius)
-            at_top = (losses.values == losses.highest).astype(p.dtype)
-            tops, movable = sweep("sum sum", lambda p, top: (top, p * (1 - top)), p, at_top)
-            movable, spread = movable + slope_only(jnp.sum(p * (1 - at_top))), at_top / tops
-            top = losses.highest + slope_only(jnp.sum(spread * losses.values))
-            emptied = (cut.threshold == losses.highest) | (radius == 1)
-            kept, moved = jnp.where(emptied, at_top, cut.upper), jnp.where(emptied, movable, radius)
-            threshold = jnp.where(emptied, top, cut.threshold)
-            return _Transfer(kept, moved * spread, threshold, top - threshold)
+    def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        """Mass leaves the losses under the level, and is added to the highest."""
+        (kept, added), radius = saddle.extra, jnp.where(self.radius < 1, self.radius, 1)
+        gain = jnp.sum((p * kept + added) * (loss - saddle.level))
+        return saddle.level + gain + saddle.multiplier * (radius - added.sum())
 
-        def lagrangian(transfer: _Transfer) -> Array:
-            q = p * transfer.kept + transfer.added
-            return jnp.sum(q * losses.values) + slope_only(
-                transfer.threshold * (1 - q.sum())
-                + transfer.multiplier * (radius - transfer.added.sum())
-            )
-
-        value, transfer = envelope(lagrangian, solve, "differentiable")
-        return Solution(value, p * transfer.kept + transfer.added, transfer.multiplier)
-
-    def _measure(self, p: Array, q: Array) -> Distance:
-        return Distance(jnp.abs(q - p).sum() / 2, self.radius + ROUNDINGS * jnp.finfo(p.dtype).eps)
+    def measure(self, p: Array, q: Array) -> Measurement:
+        return jnp.abs(q - p).sum() / 2, jnp.ones((), p.dtype), ()

@@ -1,18 +1,22 @@
 """What the three forms of Wasserstein ball share: the Lagrangian, and the distance by transport."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+from numpy.typing import ArrayLike
 
-from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Plan, Solution, held
-from jaxgap._ambiguity.budget import Purchase, Rows, spend, take
-from jaxgap._core.envelope import envelope
-from jaxgap._core.numerics import finite
+from jaxgap._ambiguity.base import AmbiguitySet, Measurement
+from jaxgap._ambiguity.budget import Mixture, Rows, reached, spend, take
+from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.problems import axis_sizes, batched_fields
+from jaxgap._ambiguity.results import Failure, Plan, SaddlePoint
+from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
-from jaxgap._core.status import Check, Status
+from jaxgap._core.status import Status
 from jaxgap._solvers.transport.entropic import as_epsilon
 from jaxgap._solvers.transport.transport import solve_transport
 
@@ -24,20 +28,20 @@ _EMPTY = (
 )
 
 
-class _Saddle(NamedTuple):
-    share: Float[Array, ""]
-    price: Float[Array, ""]
+# Sums of up to this many masses are accurate however they are ordered.
+_FEW_TERMS = 32
+# Masses are added as integers in units of this power of two, which leaves int32 room for a sum of 1.
+_FIXED_BITS = 30
 
 
 class TransportSet(AmbiguitySet):
     """The distributions within a transport budget of the nominal."""
 
-    radius: eqx.AbstractVar[Float[Array, "*batch"]]
+    core_axes: ClassVar = {"nominal": "source", "cost": "source support", "radius": ""}
+    motion: ClassVar = "differentiable"
 
-    _axes: ClassVar = {"nominal": "source", "cost": "source support", "radius": ""}
-
-    def divergence(
-        self, q: Any, epsilon: Any = 0.0, *, throw: bool = True
+    def divergence(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, q: ArrayLike, epsilon: ArrayLike = 0.0, *, throw: bool = True
     ) -> Float[Array, "*batch"]:
         r"""The least cost of moving the nominal to the weights or counts `q`; `inf` if forbidden.
 
@@ -47,11 +51,15 @@ class TransportSet(AmbiguitySet):
                 $T(p, q) - T(p, p) / 2 - T(q, q) / 2$, where $T$ is entropic `transport`. That is
                 smooth in `q`, and needs a square cost matrix or points.
             throw: If False, bad input gives NaN instead of raising.
+
+        Raises:
+            ValueError: If shapes disagree, or the costs that `epsilon` needs do not exist.
+            SolveError: If `q` or a field of the set holds a bad value.
         """
-        epsilon = as_epsilon(epsilon)
-        if epsilon is not None and epsilon.ndim:
-            raise ValueError(f"`epsilon` must be one number, but has shape {epsilon.shape}.")
-        return self._distance(q, throw, epsilon=epsilon).value
+        weight = as_epsilon(epsilon)
+        if weight is not None and weight.ndim:
+            raise ValueError(f"`epsilon` must be one number, but has shape {weight.shape}.")
+        return super().divergence(q, throw=throw, epsilon=weight)
 
     @abc.abstractmethod
     def _rows(self, loss: Array) -> Rows:
@@ -65,38 +73,47 @@ class TransportSet(AmbiguitySet):
     def _matrices(self, debiased: bool) -> list[Array]:
         """The cost matrix; if `debiased`, also those within the sources and within the targets."""
 
-    def _maximise(self, p: Array, losses: Losses) -> Solution:
-        ball, fixed_p, fixed_loss = held((self, p, losses.values))
-        bought = held(spend(ball._rows(fixed_loss), fixed_p, ball.radius))
-        columns = bought.dear.column, bought.cheap.column
-        dear_loss, cheap_loss = (take(jnp.atleast_2d(losses.values), column) for column in columns)
-        dear_cost, cheap_cost = (finite(self._moved(column)) for column in columns)
+    def _budget(self) -> Float[Array, ""]:
+        """The radius, in the same terms as the costs of `_rows` and `_moved`."""
+        return self.radius
+
+    def reachable(self, p: Array) -> Bool[Array, "..."]:
+        columns = axis_sizes(*batched_fields(self).values())["support"]
+        return reached(self._rows(jnp.zeros(columns, p.dtype)), p, columns)
+
+    def maximize(self, p: Array, loss: Array) -> SaddlePoint:
+        ball, fixed_p, fixed_loss = held((self, p, loss))
+        best = held(spend(ball._rows(fixed_loss), fixed_p, ball._budget()))
+        columns = jnp.stack([best.dear.column, best.cheap.column], axis=1)
+        (dear_loss, cheap_loss), (dear_cost, cheap_cost) = self._outcomes(loss, columns)
         gain, extra = dear_loss - cheap_loss, dear_cost - cheap_cost
+        # The two plans stay optimal nearby, the budget spent and their tangents crossed.
+        gap = jnp.sum(p * extra)
+        unspent = self._budget() - jnp.sum(p * (cheap_cost + best.share * extra))
+        share = best.share + slope_only(divide(unspent, gap))
+        price = best.price + slope_only(divide(jnp.sum(p * (gain - best.price * extra)), gap))
+        plan = Plan(columns, jnp.where(columns[:, 0] == columns[:, 1], 1, share))
+        return SaddlePoint(
+            _arrivals(p, plan, loss),
+            price,
+            certified=best.certified,
+            failures=_failures(best, fixed_p, ball._budget(), ball.radius),
+            plan=plan,
+        )
 
-        def unspent(share: Array) -> Array:
-            return self.radius - jnp.sum(p * (cheap_cost + share * extra))
+    def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        assert saddle.plan is not None
+        _, (dear_cost, cheap_cost) = self._outcomes(loss, saddle.plan.columns)
+        weight = saddle.plan.weight
+        unspent = self._budget() - jnp.sum(p * (weight * dear_cost + (1 - weight) * cheap_cost))
+        return jnp.sum(_arrivals(p, saddle.plan, loss) * loss) + saddle.multiplier * unspent
 
-        def follow() -> _Saddle:
-            # The two plans stay optimal nearby, the budget spent and their tangents crossed.
-            gap = jnp.sum(p * extra)
-            rate = jnp.where(gap > 0, 1 / jnp.where(gap > 0, gap, 1), 0)
-            return _Saddle(
-                bought.share + rate * slope_only(unspent(bought.share)),
-                bought.price + rate * slope_only(jnp.sum(p * (gain - bought.price * extra))),
-            )
+    def _outcomes(self, loss: Array, columns: Int32[Array, "n 2"]) -> tuple[list, list]:
+        """Each row's loss and cost under each of two plans."""
+        losses = [take(jnp.atleast_2d(loss), column) for column in columns.T]
+        return losses, [finite(self._moved(column)) for column in columns.T]
 
-        def lagrangian(saddle: _Saddle) -> Array:
-            expected = jnp.sum(p * (saddle.share * dear_loss + (1 - saddle.share) * cheap_loss))
-            return expected + slope_only(saddle.price * unspent(saddle.share))
-
-        value, (share, price) = envelope(lagrangian, follow, "differentiable")
-        plan = Plan(jnp.stack(columns, axis=1), jnp.where(columns[0] == columns[1], 1, share))
-        masses = p[:, None] * jnp.stack([plan.weight, 1 - plan.weight], axis=1)
-        where = (jnp.arange(len(p))[:, None], plan.columns)[-losses.values.ndim :]
-        q = jnp.zeros_like(losses.values).at[where].add(masses)
-        return Solution(value, q, price, plan, _checks(bought, fixed_p, ball.radius))
-
-    def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
+    def measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Measurement:
         cost, *within = self._matrices(epsilon is not None)
         epsilon = None if epsilon is None else epsilon.astype(p.dtype)
         moved, checks = solve_transport(cost, p, q, epsilon)
@@ -110,17 +127,39 @@ class TransportSet(AmbiguitySet):
         duals = jnp.concatenate([p * moved.row_duals, q * moved.column_duals])
         dearest = jnp.where(moved.plan > 0, jnp.abs(cost), 0).max()
         reach = jnp.fmin(jnp.sum(jnp.abs(duals), where=jnp.concatenate([p, q]) > 0), dearest)
-        limit = self.radius + ROUNDINGS * jnp.finfo(p.dtype).eps * (self.radius + reach)
-        return Distance(jnp.where(out_of_reach, jnp.inf, value), limit, tuple(checks))
+        return jnp.where(out_of_reach, jnp.inf, value), self.radius + reach, checks
 
 
-def _checks(bought: Purchase, p: Array, radius: Array) -> tuple[Check, ...]:
-    paid = jnp.where(p > 0, p * bought.least_cost, 0)
-    least, rounding = paid.sum(), 4 * jnp.finfo(p.dtype).eps * jnp.abs(paid).sum()
-    return (
-        Check(jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, BAD_COST),
-        Check(least == jnp.inf, Status.INFEASIBLE, _STRANDED),
-        Check(
-            radius < least - rounding, Status.INFEASIBLE, _EMPTY, {"radius": radius, "least": least}
-        ),
-    )
+def _arrivals(p: Array, plan: Plan, loss: Array) -> Array:
+    """The distribution that a plan leads to, shaped like the loss."""
+    masses = p[:, None] * jnp.stack([plan.weight, 1 - plan.weight], axis=1)
+    if loss.ndim == 2:
+        chosen = plan.columns[:, :, None] == jnp.arange(loss.shape[1])
+        return sum(jnp.where(chosen[:, k], masses[:, k, None], 0) for k in range(2))  # pyright: ignore[reportReturnType]
+
+    def add(masses: Array) -> Array:
+        return jnp.zeros_like(loss, masses.dtype).at[plan.columns].add(masses)
+
+    # A scatter adds in turn, and so would round a long sum by up to its length. Integers do not.
+    rest, exact, unit = lax.stop_gradient(masses), 0, 2.0**-_FIXED_BITS
+    worst_error = len(p) if len(p) > _FEW_TERMS else 0
+    while worst_error > 1:
+        whole = jnp.floor(rest / unit)
+        rest = rest - whole * unit
+        exact += add(whole.astype(jnp.int32)).astype(p.dtype) * unit
+        worst_error, unit = (
+            len(p) * len(p) * unit,
+            unit * 2.0 ** (len(p).bit_length() - _FIXED_BITS),
+        )
+    return exact + add(rest) + slope_only(add(masses))
+
+
+def _failures(best: Mixture, p: Array, budget: Array, radius: Array) -> list[Failure]:
+    paid = jnp.where(p > 0, p * best.least_cost, 0)
+    least, slack = paid.sum(), 4 * jnp.finfo(p.dtype).eps * jnp.abs(paid).sum()
+    details = {"radius": radius, "least": least + (radius - budget)}
+    return [
+        (jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, BAD_COST, {}),
+        (least == jnp.inf, Status.INFEASIBLE, _STRANDED, {}),
+        (budget < least - slack, Status.INFEASIBLE, _EMPTY, details),
+    ]

@@ -1,19 +1,24 @@
 """Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
 
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
+from numpy.typing import ArrayLike
 
-from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
-from jaxgap._ambiguity.budget import Rows, take
+from jaxgap._ambiguity.base import Measurement, as_nominal
+from jaxgap._ambiguity.budget import Indices, Rows, take
+from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.results import Failure
+from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
 from jaxgap._core.inputs import as_floats, as_points
 from jaxgap._core.labels import check_label_order
-from jaxgap._core.status import Check, Status
+from jaxgap._core.numerics import finite
+from jaxgap._core.status import Status
 from jaxgap._costs.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._costs.pricing import check_scale, paired_costs
 
@@ -44,7 +49,7 @@ class WassersteinAmbiguitySet(TransportSet):
     cost: Float[Array, "*batch n m"]
     radius: Float[Array, "*batch"]
 
-    def __init__(self, nominal: Any, cost: Any, radius: Any) -> None:
+    def __init__(self, nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike) -> None:
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
@@ -53,7 +58,11 @@ class WassersteinAmbiguitySet(TransportSet):
 
     @staticmethod
     def from_points(
-        nominal: Any, points: Any, cost: CostModel, radius: Any, targets: Any = None
+        nominal: ArrayLike | None,
+        points: ArrayLike,
+        cost: CostModel,
+        radius: ArrayLike,
+        targets: ArrayLike | None = None,
     ) -> "PointSet":
         """The same set with `C[i, j] = cost(points[i], targets[j])`, which is never stored.
 
@@ -88,7 +97,9 @@ class WassersteinAmbiguitySet(TransportSet):
         )
 
     @staticmethod
-    def from_candidates(nominal: Any, cost: Any, radius: Any) -> "CandidateSet":
+    def from_candidates(
+        nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike
+    ) -> "CandidateSet":
         """The set in which each of `n` samples may move only to `k` candidates of its own.
 
         Losses and distributions have shape `(..., n, k)`. Make the sample itself a candidate at
@@ -109,9 +120,6 @@ class WassersteinAmbiguitySet(TransportSet):
         return CandidateSet(
             nominal, as_floats("cost", cost), as_floats("radius", radius), _labels=labels
         )
-
-    def _size(self, loss: Array) -> int:
-        return len(self.cost)
 
     def _rows(self, loss: Array) -> Rows:
         return Rows(lambda indices: (self.cost[indices], loss[None]), len(loss))
@@ -138,7 +146,7 @@ class PointSet(TransportSet):
     targets: Float[Array, "*batch m e"] | None
 
     @property
-    def _axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def core_axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
         source = "support" if self.targets is None else "source"
         return {"nominal": source, "points": f"{source} d", "targets": "support e", "radius": ""}
 
@@ -146,13 +154,12 @@ class PointSet(TransportSet):
     def _targets(self) -> Array:
         return self.points if self.targets is None else self.targets
 
-    def _checked(self) -> tuple[Self, list[Check]]:
-        ball, checks = super()._checked()
+    def validate(self) -> list[Failure]:
         # Here the distance between the two sides counts too.
         x, y = self.points, self._targets
         x, y = [jnp.concatenate([x, y])] * 2 if x.shape[1] == y.shape[1] else (x, y)
         real_x, real_y = (jnp.isfinite(side).all(axis=1) for side in (x, y))
-        return ball, [*checks, check_scale(x, real_x, y, real_y)]
+        return [*super().validate(), check_scale(x, real_x, y, real_y)]
 
     def _costs(self, x: Array, y: Array) -> Array:
         """By the model's own formula: a matrix product would not put a point at 0 from itself."""
@@ -163,11 +170,8 @@ class PointSet(TransportSet):
         )
         return jax.vmap(jax.vmap(partial(pair_cost, self.cost), 1), 1)(*pairs).astype(x.dtype)
 
-    def _size(self, loss: Array) -> int:
-        return len(self.points)
-
     def _rows(self, loss: Array) -> Rows:
-        def load(indices: Any) -> tuple[Array, Array]:
+        def load(indices: Indices) -> tuple[Array, Array]:
             return self._costs(self.points[indices], self._targets), loss[None]
 
         # Computed costs gain little from a cache, and small blocks are mostly overhead. Only a
@@ -204,11 +208,15 @@ class CandidateSet(TransportSet):
     cost: Float[Array, "*batch n k"]
     radius: Float[Array, "*batch"]
 
-    _axes: ClassVar = {"nominal": "sample", "cost": "sample candidate", "radius": ""}
-    _loss_axes: ClassVar = "sample candidate"
+    core_axes: ClassVar = {
+        "nominal": "sample",
+        "cost": "sample candidate",
+        "radius": "",
+        "loss": "sample candidate",
+    }
 
-    def _counted(self, loss: Array) -> Bool[Array, "n k"]:
-        return self.cost != jnp.inf
+    def reachable(self, p: Array) -> Bool[Array, "n k"]:
+        return (self.cost != jnp.inf) & (p > 0)[:, None]
 
     def _rows(self, loss: Array) -> Rows:
         return Rows(lambda indices: (self.cost[indices], loss[indices]), loss.shape[1])
@@ -223,12 +231,13 @@ class CandidateSet(TransportSet):
             )
         return [self.cost]
 
-    def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
+    def measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Measurement:
         """`q` is its own plan, as long as every sample keeps its mass."""
         (cost,) = self._matrices(epsilon is not None)
-        rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
-        kept = jnp.all(jnp.abs(q.sum(axis=1) - p) <= rounding * p)
-        paid = q * jnp.where((q == 0) & (cost == jnp.inf), 0, cost)
-        limit = self.radius + rounding * jnp.sum(jnp.abs(paid), where=jnp.isfinite(paid))
-        check = Check(~jnp.all(paid > -jnp.inf), Status.INVALID_INPUT, BAD_COST)
-        return Distance(jnp.where(kept, paid.sum(), jnp.inf), limit, (check,))
+        kept = jnp.all(
+            jnp.abs(q.sum(axis=1) - p)
+            <= rounding(p.dtype) * p + jnp.finfo(p.dtype).tiny * cost.shape[1]
+        )
+        paid = q * jnp.where((q == 0) & ((cost == jnp.inf) | (p == 0)[:, None]), 0, cost)
+        failure = ~jnp.all(paid > -jnp.inf), Status.INVALID_INPUT, BAD_COST, {}
+        return jnp.where(kept, paid.sum(), jnp.inf), jnp.abs(finite(paid)).sum(), [failure]

@@ -1,0 +1,94 @@
+"""A user's phi, made fit to compute with: levelled, checked, and inverted numerically."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.results import Failure
+from jaxgap._ambiguity.tolerances import rounding
+from jaxgap._core.numerics import finite
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Status
+
+# phi is tested for convexity at the powers of two up to this one, and down to its reciprocal.
+_GRID_POWER = 6
+# How far phi may lie above a chord, and from zero at 1, before it is refused.
+_MOST_BULGE, _MOST_AT_ONE = 1e-4, 1e-6
+# A kink is sought this many roundings to either side of a ratio.
+_KINK_WIDTH = 8
+# phi's unit is read this far to either side of 1.
+_NEAR_ONE = 2.0**-4
+_GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
+
+
+class GivenPhi(eqx.Module):
+    """phi less its tangent at 1, which changes no divergence. Each method takes one ratio."""
+
+    function: Callable[[Array], Array]
+
+    def __call__(self, ratio: Array) -> Array:
+        value, slope = jax.value_and_grad(self.function)(jnp.ones_like(ratio))
+        return (self.function(ratio) - value - slope * (ratio - 1)).astype(ratio.dtype)
+
+    def slope(self, ratio: Array) -> Array:
+        return jax.grad(self.__call__)(ratio)
+
+    def curvature(self, ratio: Array) -> Array:
+        return jax.grad(self.slope)(ratio)
+
+    def tangent(self, like: Array) -> Array:
+        """The size of the slope that was taken away, which every slope is rounded by."""
+        return jnp.abs(jax.grad(self.function)(jnp.ones_like(like)))
+
+    def unit(self, like: Array) -> Array:
+        """How much the slope changes around 1. It is zero if phi is flat there."""
+        below, above = (self.slope(jnp.ones_like(like) + side * _NEAR_ONE) for side in (-1, 1))
+        return finite(above - below) / (2 * _NEAR_ONE)
+
+    def accurate(self, ratio: Array) -> Array:
+        """The value, at zero too. Near 1, quadrature of the slope gives the digits it has lost."""
+        info = jnp.finfo(ratio.dtype)
+        value, step = self(jnp.where(ratio > 0, ratio, 1)), lax.stop_gradient(ratio - 1)
+        nodes = 1 + step * jnp.array(_GAUSS_NODES, ratio.dtype)
+        first, second = jax.vmap(held(self).slope)(nodes)
+        integral = step * (first + second) / 2
+        # The rule's error grows as the fifth power of the step, unless there is a kink on the way.
+        noise = 4 * info.eps * (self.tangent(ratio) + self.unit(ratio))
+        better = (jnp.abs(step) < 1.5 * info.eps**0.2) & (jnp.abs(integral - value) <= noise)
+        value = jnp.where(better, integral + slope_only(value), value)
+        # A formula such as `t * log(t)` is NaN at zero, but has a limit.
+        near_zero = self(jnp.full_like(ratio, 4 * info.tiny))
+        return jnp.where(ratio > 0, value, jnp.where(self.bars_zero(ratio), jnp.inf, near_zero))
+
+    def bars_zero(self, like: Array) -> Bool[Array, ""]:
+        return self(jnp.zeros_like(like)) == jnp.inf
+
+    def is_smooth(self, ratio: Array) -> Bool[Array, ""]:
+        """Whether the ratio is at neither a kink nor a wall."""
+        eps = jnp.finfo(ratio.dtype).eps
+        below, above = ratio * (1 - _KINK_WIDTH * eps), ratio * (1 + _KINK_WIDTH * eps)
+        scale = jnp.abs(self.slope(ratio)) + ratio * self.curvature(ratio)
+        defined = jnp.isfinite(self(below) + self(above))
+        return defined & (self.slope(above) - self.slope(below) <= jnp.sqrt(eps) * scale)
+
+    def off_the_wall(self, ratio: Array) -> Array:
+        """The ratio, or one a rounding nearer to 1 if phi is infinite at it."""
+        nearer = ratio * (1 + jnp.sign(1 - ratio) * rounding(ratio.dtype))
+        return jnp.where(self(ratio) == jnp.inf, nearer, ratio)
+
+    def failures(self, dtype: jnp.dtype) -> list[Failure]:
+        grid = 2.0 ** jnp.arange(-_GRID_POWER, _GRID_POWER + 1, dtype=dtype)
+        values, at_one = jax.vmap(self)(grid), self.function(grid[_GRID_POWER])
+        # On a doubling grid, a point lies a third of the way between its neighbours.
+        chords = (2 * values[:-2] + values[2:]) / 3
+        bulges = values[1:-1] > chords + _MOST_BULGE * (1 + abs(chords))
+        bent, missed = jnp.isnan(values).any() | bulges.any(), ~(jnp.abs(at_one) <= _MOST_AT_ONE)
+        return [
+            (missed, Status.INVALID_INPUT, "`phi(1)` is {at:g}, but must be 0.", {"at": at_one}),
+            (bent, Status.INVALID_INPUT, "`phi` must be convex, and not NaN, above zero.", {}),
+        ]
