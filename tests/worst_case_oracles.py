@@ -162,13 +162,14 @@ def wasserstein(p, cost, loss, radius):
     return plan
 
 
-def value_error(oracle, weights, loss, radius, value, q, tolerance):
+def value_error(oracle, weights, loss, radius, value, q, tolerance, reach=None):
     """How many times the allowance `value` and the expected loss under `q` are off.
 
     The allowance is `tolerance` of the expected absolute loss, and what that share of the radius buys.
     """
     p, loss, q = weights.astype(WIDE) / weights.sum(dtype=WIDE), loss.astype(WIDE), q.astype(WIDE)
-    centre = np.clip(0, loss[..., p > 0].min(), loss[..., p > 0].max()) if len(p) == loss.size else 0
+    reached = loss[p > 0 if reach is None else reach]
+    centre = np.clip(0, reached.min(), reached.max())
     loss, radius = loss - centre, WIDE(radius)
     answers = [oracle(p, loss, radius * (1 + side * WIDE(tolerance))) for side in (-1, 1)]
     low, high = sorted((answer * loss).sum() for answer in answers)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
@@ -22,7 +23,7 @@ from jaxgap._ambiguity.problems import (
 )
 from jaxgap._ambiguity.results import Failure, SaddlePoint, WorstCase
 from jaxgap._core.envelope import Motion
-from jaxgap._core.inputs import as_floats, batch_shape
+from jaxgap._core.inputs import as_floats, batch_shape, is_traced
 from jaxgap._core.labels import Labels, check_label_order
 from jaxgap._core.status import Status, raise_on_failure
 
@@ -192,7 +193,11 @@ def _solve(ball: AmbiguitySet, loss: ArrayLike, throw: bool) -> WorstCase:
     words = as_words("loss", loss, len(loss_axes(ball).split()))
     _check_argument(ball, "loss", loss, words[0])
     worst, checks = worst_cases(ball, *words)
-    return raise_on_failure(worst, checks) if throw else worst
+    # One look at the status is quicker than one at each check.
+    on_host = not is_traced(worst.status) and worst.status.is_fully_addressable
+    if not throw or (on_host and not np.asarray(worst.status).any()):
+        return worst
+    return raise_on_failure(worst, checks)
 
 
 def _distance(ball: AmbiguitySet, q: ArrayLike, throw: bool, options: dict) -> Distance:

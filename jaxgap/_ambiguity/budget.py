@@ -2,8 +2,8 @@
 
 At the price `g` each row goes to the column with the highest `loss - g * cost`. Every such plan
 gives a tangent to the dual, so the search steps to where the tangents at its two ends cross. It
-starts from the plans for `g = 0` and for every `g` beyond the last kink, the exact bracket. The dual
-is that of Blanchet and Murthy (2019), and of Gao and Kleywegt (2023).
+starts from the plans for `g = 0` and for every `g` beyond the last kink, the exact bracket. The
+dual is that of Blanchet and Murthy (2019), and of Gao and Kleywegt (2023).
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,8 @@ from jaxgap._core.sweep import fold
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
 # Two plans whose costs differ by this many budgets may hide other moves in the rounding of one.
 _WIDE_GAP = 16
+# A radius this many roundings under the least feasible one still counts as equal to it.
+_EMPTY_ROUNDINGS = 4
 # Rows read at a time while looking for the columns that can be reached.
 _FIRST_ROWS = 16
 
@@ -50,31 +52,33 @@ class Moves(NamedTuple):
 class Mixture(NamedTuple):
     """Two plans that are optimal at `price`, and the share of the dearer that spends the budget.
 
-    It is `certified` if its expected loss meets the dual.
+    `least_radius` is `inf` if a row with mass has no move, and NaN if it holds NaN or `-inf`. The
+    mixture is `certified` if its expected loss meets the dual.
     """
 
     dear: Moves
     cheap: Moves
     share: Float[Array, ""]
     price: Float[Array, ""]
-    least_cost: Float[Array, " n"]
+    least_radius: Float[Array, ""]
+    empty: Bool[Array, ""]
     certified: Bool[Array, ""]
 
 
 def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Mixture:
-    """A row's `least_cost` is `inf` if it has no move, and `-inf` if it holds NaN or `-inf`."""
+    """The best moves whose mean cost under `p` is at most `radius`."""
     blank = Moves(jnp.zeros(len(p), jnp.int32), jnp.zeros_like(p), jnp.zeros_like(p))
     least_cost, dear, cheap = _update(
         lambda indices: _extremes(*rows.load(indices)), (p, blank, blank), None, rows.width
     )
     floor, info = finite(least_cost), jnp.finfo(p.dtype)
     # A cost that every row pays comes off first, since a sum would round the budget by its size.
-    common = floor[p.argmax()]
-    common = jnp.where(jnp.abs(radius - common) < jnp.abs(radius) / 2, common, 0)
-    budget = jnp.maximum((radius - common) - jnp.sum(p * (floor - common)), 0)
-
-    def spent(moves: Moves) -> Array:
-        return jnp.sum(p * moves.extra)
+    common = jnp.where(jnp.abs(radius - floor[0]) < jnp.abs(radius) / 2, floor[0], 0)
+    unusable = jnp.where((p > 0) & (least_cost == -jnp.inf), jnp.nan, least_cost)
+    paid = jnp.where(p > 0, unusable - common, 0)
+    least, paid_size, dearest = _means(p, paid, jnp.abs(paid), dear.extra)
+    budget = jnp.maximum(finite(radius - common - least), 0)
+    short_of_least = radius < common + least - _EMPTY_ROUNDINGS * info.eps * (paid_size + jnp.abs(common))
 
     def best_at(price: Array, bracket: Bracket) -> Moves:
         def best(indices: Indices) -> Moves:
@@ -86,34 +90,36 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Mixtur
 
     def probe(price: Array, bracket: Bracket) -> tuple[End, Array]:
         moves = best_at(price, bracket)
-        return End(price, moves), spent(moves) > budget
-
-    def differences(dear: Moves, cheap: Moves) -> tuple[Array, Array]:
-        return jnp.sum(p * (dear.loss - cheap.loss)), jnp.sum(p * (dear.extra - cheap.extra))
+        return End(price, moves), _means(p, moves.extra)[0] > budget
 
     def propose(bracket: Bracket) -> tuple[Array, Array]:
-        gain, gap = differences(bracket.low.found, bracket.high.found)
-        price, low, high = gain / gap, bracket.low.point, bracket.high.point
+        (low, dear), (high, cheap), _ = bracket
+        gain, gap = _means(p, dear.loss - cheap.loss, dear.extra - cheap.extra)
+        price = gain / gap
         # One huge move can pin the crossing to the low end. A step just past it tells if it has.
         past = jnp.maximum(low * (1 + rounding(p.dtype) / 4), info.tiny)
         pinned = (price <= low) & (gap > _WIDE_GAP * budget) & (past < high)
         crossed = ~((low < price) & (price < high))
         return jnp.where(pinned, past, price), affordable | (crossed & ~pinned)
 
-    affordable = spent(dear) <= budget
-    zero = jnp.zeros_like(budget)
+    affordable, zero = dearest <= budget, jnp.zeros_like(budget)
     ends = Bracket(End(zero, dear), End(zero + jnp.inf, optax.tree.where(affordable, dear, cheap)))
-    low, high, _ = ends = search(probe, propose, ends)
-    gain, gap = differences(low.found, high.found)
-    price = jnp.where(affordable, 0, jnp.fmin(jnp.fmax(gain / gap, low.point), high.point))
-    dear, cheap = _settle_light_rows(p, low.found, high.found, price, budget)
-    gain, gap = differences(dear, cheap)
-    share = jnp.where(gap > 0, jnp.clip((budget - spent(cheap)) / gap, 0, 1), 0)
+    (low, dear), (high, cheap), _ = search(probe, propose, ends)
+    gain, gap, spent, size = _means(
+        p, dear.loss - cheap.loss, dear.extra - cheap.extra, cheap.extra, jnp.abs(cheap.loss)
+    )
+    price = jnp.where(affordable, 0, jnp.fmin(jnp.fmax(gain / gap, low), high))
+    share = jnp.where(gap > 0, jnp.clip((budget - spent) / gap, 0, 1), 0)
     # Each end's tangent bounds the value, which falls short of it by this much.
-    short = jnp.fmin((1 - share) * (gain - low.point * gap), share * (high.point * gap - gain))
-    size = jnp.sum(p * (share * jnp.abs(dear.loss) + (1 - share) * jnp.abs(cheap.loss)))
-    certified = affordable | (budget == 0) | (short <= check_tolerance(p.dtype) * size)
-    return Mixture(dear, cheap, share, price, least_cost, certified & (price < jnp.inf))
+    short = jnp.fmin((1 - share) * (gain - low * gap), share * (high * gap - gain))
+    optimal = (budget == 0) | (short <= check_tolerance(p.dtype) * (size + share * gain))
+    certified = affordable | (optimal & (price < jnp.inf))
+    dear, cheap = _settle_light_rows(p, dear, cheap, price, budget)
+    return Mixture(dear, cheap, share, price, common + least, short_of_least, certified)
+
+
+def _means(p: Array, *terms: Array) -> Sequence[Array]:
+    return [jnp.sum(p * term) for term in terms]
 
 
 def _settle_light_rows(
@@ -121,8 +127,7 @@ def _settle_light_rows(
 ) -> tuple[Moves, Moves]:
     """A row too light to sway the search still needs its best move at the price, for its slope."""
     gain, extra = dear.loss - cheap.loss, dear.extra - cheap.extra
-    tied = jnp.abs(gain - price * extra) <= rounding(p.dtype) * gain
-    light = (p == 0) | ((p * extra <= jnp.finfo(p.dtype).eps * budget) & ~tied)
+    light = p * extra <= jnp.finfo(p.dtype).eps * budget / len(p)
     better = optax.tree.where(gain > price * extra, dear, cheap)
     return optax.tree.where(light, (better, better), (dear, cheap))
 

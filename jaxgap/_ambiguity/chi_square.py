@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.conjugate import ConjugateSet
 from jaxgap._ambiguity.extent import Extent
-from jaxgap._ambiguity.smooth import ConjugateSet, Tilt, massless_ceiling, recentre
+from jaxgap._ambiguity.smooth import Tilt, massless_ceiling, rough_deviation
 from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._core.inputs import as_floats
+from jaxgap._core.numerics import finite
 from jaxgap._core.search import Bracket, End, float_below, search
 from jaxgap._core.sweep import sweep
 
@@ -35,13 +38,22 @@ class _Kept(NamedTuple):
     deviation: Float[Array, ""]
 
 
-class _Trial(NamedTuple):
-    """The closed form on some points, and the loss at which its ratio reaches zero."""
+class _Answer(NamedTuple):
+    """The closed form on the points above `highest_dropped`."""
 
-    kept: _Kept
     tilt: Tilt
+    highest_dropped: Float[Array, ""]
+    divergence: Float[Array, ""]
+
+
+class _Trial(NamedTuple):
+    """An answer, the threshold to try next, and the mean and least loss to measure that from."""
+
+    answer: _Answer
     guess: Float[Array, ""]
     settled: Bool[Array, ""]
+    centre: Float[Array, ""]
+    lowest: Float[Array, ""]
 
 
 class ChiSquareAmbiguitySet(ConjugateSet):
@@ -73,7 +85,7 @@ class ChiSquareAmbiguitySet(ConjugateSet):
         score = jnp.where(p > 0, score, jnp.minimum(score, massless_ceiling(p.dtype)))
         return jnp.where((score > -2) & (loss > highest_dropped), 1 + score / 2, 0)
 
-    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, Array]:
+    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, tuple]:
         """Find the loss at which the ratio reaches zero.
 
         On the points above a trial threshold the problem has a closed form. Its own threshold never
@@ -81,55 +93,67 @@ class ChiSquareAmbiguitySet(ConjugateSet):
         """
 
         def probe(threshold: Array, bracket: Bracket) -> tuple[End, Array]:
-            kept = _above(p, loss, threshold, whole.top, bracket.low.found.kept)
-            slope = jnp.sqrt(self.radius * kept.mass - kept.dropped) / kept.deviation
-            offset = 2 * (kept.dropped - slope * kept.remainder) / kept.mass
-            depth = kept.remainder - 1 / slope
-            # Rounded down, so that it drops no loss that lies less than an ulp above it.
-            guess = kept.pivot + depth
-            guess = jnp.where(guess - kept.pivot > depth, float_below(guess), guess)
-            tilt = Tilt(2 * slope / kept.mass, kept.pivot, offset)
-            # The last point dropped may have a ratio of zero, rounded to either side.
-            fits = kept.highest_dropped - kept.pivot <= depth + rounding(p.dtype) / slope
-            trial = _Trial(kept, tilt, guess, guess < kept.lowest)
-            return End(threshold, trial), fits & (slope > 0) & (slope < jnp.inf)
+            last = bracket.low.found
+            kept, poor = _above(p, loss, threshold, last.centre, last.lowest, whole.top)
+            trial, fits = _closed_form(kept, self.radius)
+            again = trial._replace(answer=last.answer, guess=threshold, settled=jnp.bool(False))
+            end = optax.tree.where(poor, End(bracket.low.point, again), End(threshold, trial))
+            return end, poor | fits
 
         def propose(bracket: Bracket) -> tuple[Array, Array]:
-            return bracket.low.found.guess, bracket.low.found.settled
+            last = bracket.low.found
+            return jnp.where(last.guess < bracket.high.point, last.guess, jnp.nan), last.settled
 
-        zero = jnp.zeros_like(whole.top)
-        everything = _Kept(zero + 1, zero, whole.lowest, zero - jnp.inf, whole.mean, zero, zero)
+        zero, info = jnp.zeros_like(whole.top), jnp.finfo(p.dtype)
+        deviation, none = rough_deviation(whole), zero - jnp.inf
+        everything = _Kept(zero + 1, zero, whole.lowest, none, whole.mean, zero, deviation)
+        start, _ = _closed_form(everything, self.radius)
+        # The plain moments settle it only if their rounding is not magnified, or lost to underflow.
+        plain = (info.tiny**0.5 < whole.mean_square) & (whole.mean_square < jnp.inf)
+        plain &= (whole.mean**2 < (1 - _LEAST_VARIANCE) * whole.mean_square) & (self.radius < 1)
         # Far enough down that no denormal number, which a CPU reads as zero, is in the way.
-        under = float_below(whole.lowest - jnp.finfo(p.dtype).tiny)
-        start = _Trial(everything, Tilt(zero, zero, zero), under, known)
-        ends = Bracket(End(zero - jnp.inf, start), End(whole.top, start))
-        found = search(probe, propose, ends).low.found
-        return found.tilt, jnp.where(known, -jnp.inf, found.kept.highest_dropped)
+        under = float_below(whole.lowest - info.tiny)
+        settled = known | (start.settled & plain)
+        start = start._replace(guess=jnp.fmax(start.guess, under), settled=settled)
+        ends = Bracket(End(none, start), End(whole.top, start))
+        tilt, highest_dropped, divergence = search(probe, propose, ends).low.found.answer
+        return tilt, (divergence, highest_dropped)
 
 
-def _above(p: Array, loss: Array, threshold: Array, top: Array, wider: _Kept) -> _Kept:
-    """One pass, if the mean and the range of the `wider` points are near enough to measure from."""
-    info = jnp.finfo(p.dtype)
+def _closed_form(kept: _Kept, radius: Array) -> tuple[_Trial, Bool[Array, ""]]:
+    """The worst case on these points alone, and whether those dropped were right to go."""
+    slope = jnp.sqrt(radius * kept.mass - kept.dropped) / kept.deviation
+    offset = 2 * (kept.dropped - slope * kept.remainder) / kept.mass
+    divergence = (kept.dropped + (slope * kept.deviation) ** 2) / kept.mass
+    tilt = Tilt(2 * slope / kept.mass, kept.pivot, offset)
+    depth = kept.remainder - 1 / slope
+    # Rounded down, so that it drops no loss that lies less than an ulp above it.
+    guess = kept.pivot + depth
+    guess = jnp.where(guess - kept.pivot > depth, float_below(guess), guess)
+    # The last point dropped may have a ratio of zero, rounded to either side.
+    fits = kept.highest_dropped - kept.pivot <= depth + rounding(slope.dtype) / slope
+    answer, centre = _Answer(tilt, kept.highest_dropped, divergence), kept.pivot + finite(kept.remainder)
+    trial = _Trial(answer, guess, guess < kept.lowest, centre, kept.lowest)
+    return trial, fits & (slope > 0) & (slope < jnp.inf)
 
-    def attempt(last: _Kept) -> tuple[_Kept, Bool[Array, ""]]:
-        pivot, width = jnp.clip(last.pivot + last.remainder, last.lowest, top), top - last.lowest
-        # In this unit no square overflows, and not even that of the lightest point underflows.
-        unit = jnp.maximum(width * 2.0 ** (info.minexp // 3), info.tiny)
 
-        def terms(p: Array, loss: Array) -> tuple[Array, ...]:
-            kept, dropped = (p > 0) & (loss > threshold), (p > 0) & (loss <= threshold)
-            step = jnp.where(kept, loss - pivot, 0) * (1 / unit)
-            masses = jnp.where(kept, p, 0), jnp.where(kept, 0, p)
-            ends = jnp.where(kept, loss, jnp.inf), jnp.where(dropped, loss, -jnp.inf)
-            return *masses, *ends, p * step, p * step * step
+def _above(
+    p: Array, loss: Array, threshold: Array, centre: Array, lowest: Array, top: Array
+) -> tuple[_Kept, Bool[Array, ""]]:
+    """One pass, measured from a guess at the mean and the range. Was the guess too poor?"""
+    info, pivot, width = jnp.finfo(p.dtype), jnp.clip(centre, lowest, top), top - lowest
+    # In this unit no square overflows, and not even that of the lightest point underflows.
+    unit = jnp.maximum(width * 2.0 ** (info.minexp // 3), info.tiny)
 
-        mass, *rest, first, second = sweep("sum sum min max sum sum", terms, p, loss)
-        variance = second / mass - (first / mass) ** 2
-        deviation = unit * jnp.sqrt(variance)
-        kept = _Kept(mass, *rest, pivot, unit * (first / mass), deviation)
-        poor = ~(variance >= _LEAST_VARIANCE * second / mass)
-        poor |= top - kept.lowest < _LEAST_RANGE * width
-        alike = kept.lowest == top
-        return kept._replace(deviation=jnp.where(alike, 0, deviation)), poor & ~alike
+    def terms(p: Array, loss: Array) -> tuple[Array, ...]:
+        kept, dropped = (p > 0) & (loss > threshold), (p > 0) & (loss <= threshold)
+        step = jnp.where(kept, loss - pivot, 0) * (1 / unit)
+        masses = jnp.where(kept, p, 0), jnp.where(kept, 0, p)
+        ends = jnp.where(kept, loss, jnp.inf), jnp.where(dropped, loss, -jnp.inf)
+        return *masses, *ends, p * step, p * step * step
 
-    return recentre(attempt, wider)
+    mass, dropped, lowest, highest, first, second = sweep("sum sum min max sum sum", terms, p, loss)
+    mean, square, alike = first / mass, second / mass, lowest == top
+    deviation = jnp.where(alike, 0, unit * jnp.sqrt(square - mean**2))
+    poor = ~(square - mean**2 >= _LEAST_VARIANCE * square) | (top - lowest < _LEAST_RANGE * width)
+    return _Kept(mass, dropped, lowest, highest, pivot, unit * mean, deviation), poor & ~alike

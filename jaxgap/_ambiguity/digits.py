@@ -151,7 +151,7 @@ def centred(
 
     # A loss out of reach still gives the slope in its point's weight, unless it is clearly padding.
     kept = valid & (reachable | (jnp.abs(moved(seen)) < info.max * info.eps))
-    values = jnp.where(kept, moved(seen) + slope_only(loss * lift), 0)
+    values = jnp.where(kept, moved(seen), 0) + slope_only(jnp.where(valid, loss, 0) * lift)
     losses = Losses(values, moved(lowest), moved(highest), offset + centre, lift)
     return losses, Check(~valid, Status.INVALID_INPUT, _BAD_LOSS.format(dtype=loss.dtype))
 

@@ -1,7 +1,8 @@
 """What follows from a set's divergence alone: its Lagrangian, and the tests of a saddle point."""
 
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import equinox as eqx
 import jax
@@ -12,6 +13,8 @@ from jaxtyping import Array, Bool, Float, PyTree
 from jaxgap._ambiguity.tolerances import check_tolerance
 from jaxgap._core.numerics import finite
 from jaxgap._core.status import Check, Status, raise_on_failure
+
+Result = TypeVar("Result")
 
 _NO_MULTIPLIER = (
     "This set's `maximize` gives no multiplier, so its worst case has a gradient in the loss but "
@@ -28,6 +31,29 @@ def held(tree: PyTree) -> PyTree:
     """`stop_gradient`, for trees that also hold functions."""
     arrays, rest = eqx.partition(tree, eqx.is_array)
     return eqx.combine(lax.stop_gradient(arrays), rest)
+
+
+def with_slopes_of(function: Callable[..., Result], arguments: tuple, value: Result) -> Result:
+    """`value`, with the derivatives of `function(*arguments)`, which is traced only for those.
+
+    `function` closes over no array.
+    """
+    arrays, rest = eqx.partition(arguments, eqx.is_array)
+
+    def run(arrays: tuple) -> Result:
+        return function(*eqx.combine(arrays, rest))
+
+    return _deferred(run, arrays, lax.stop_gradient(value))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _deferred(function: Callable[[tuple], Result], arrays: tuple, value: Result) -> Result:
+    return value
+
+
+@_deferred.defjvp
+def _deferred_slopes(function: Callable, primals: tuple, tangents: tuple) -> tuple:
+    return _deferred(function, *primals), jax.jvp(function, primals[:1], tangents[:1])[1]
 
 
 def radius_term(multiplier: Array, radius: Array, divergence: Array) -> Float[Array, ""]:

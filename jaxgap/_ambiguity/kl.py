@@ -8,15 +8,9 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.conjugate import ConjugateSet
 from jaxgap._ambiguity.extent import Extent
-from jaxgap._ambiguity.smooth import (
-    ConjugateSet,
-    Tilt,
-    massless_ceiling,
-    newton_in_logs,
-    recentre,
-    rough_deviation,
-)
+from jaxgap._ambiguity.smooth import Tilt, massless_ceiling, newton_in_logs, rough_deviation
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import log_mass
 from jaxgap._core.search import Bracket, End, search
@@ -71,13 +65,12 @@ class KLAmbiguitySet(ConjugateSet):
         ceiling = math.log(massless_ceiling(p.dtype))
         return jnp.exp(jnp.where(p > 0, score, jnp.minimum(score, ceiling)))
 
-    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, None]:
+    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, tuple]:
         def probe(steepness: Array, bracket: Bracket) -> tuple[End, Array]:
-            def attempt(last: _Trial) -> tuple[_Trial, Array]:
-                return _tilted(p, loss, whole, self.radius, steepness, last.centre)
-
-            trial = recentre(attempt, bracket.latest.found)
-            return End(steepness, trial), trial.divergence < self.radius
+            centre = bracket.latest.found.centre
+            trial, off_centre = _tilted(p, loss, whole, self.radius, steepness, centre)
+            point = jnp.where(off_centre, bracket.low.point, steepness)
+            return End(point, trial), off_centre | (trial.divergence < self.radius)
 
         def propose(bracket: Bracket) -> tuple[Array, Array]:
             trial = bracket.latest.found
@@ -87,7 +80,7 @@ class KLAmbiguitySet(ConjugateSet):
         start = _Trial(whole.mean, zero, zero, whole.mean, guess, known)
         ends = Bracket(End(zero, start), End(zero + jnp.finfo(p.dtype).max, start))
         steepness, trial = search(probe, propose, ends).latest
-        return Tilt(steepness, trial.pivot, trial.offset), None
+        return Tilt(steepness, trial.pivot, trial.offset), (trial.divergence, None)
 
 
 def _tilted(
@@ -119,5 +112,6 @@ def _tilted(
     near = divergence < 2 * radius + _OFF_CENTRE * noise
     moved = jnp.where(near, pivot + (first - lift) / steepness, centre)
     off_centre = (jnp.abs(first) > _OFF_CENTRE * (radius + jnp.sqrt(radius))) & (moved != centre)
-    trial = _Trial(pivot, lift - log_total, divergence, moved, guess, miss <= noise)
-    return trial, off_centre & (miss <= _OFF_CENTRE * noise)
+    off_centre &= miss <= _OFF_CENTRE * noise
+    guess, close = jnp.where(off_centre, steepness, guess), (miss <= noise) & ~off_centre
+    return _Trial(pivot, lift - log_total, divergence, moved, guess, close), off_centre

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,17 +10,18 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
-from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.duality import held, with_slopes_of
 from jaxgap._ambiguity.extent import Extent
 from jaxgap._ambiguity.given_phi import GivenPhi
 from jaxgap._ambiguity.phi_motion import follow
 from jaxgap._ambiguity.phi_search import search_ratios
 from jaxgap._ambiguity.results import Failure, SaddlePoint
-from jaxgap._ambiguity.smooth import Optimum, SmoothSet, Tilt
+from jaxgap._ambiguity.smooth import Audit, Optimum, SmoothSet, Tilt
 from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import finite
 from jaxgap._core.status import Status
+from jaxgap._core.sweep import sweep
 from jaxgap._costs.costs import as_callable
 
 # What stops a ratio is looked for this share beyond it.
@@ -111,5 +113,19 @@ class PhiAmbiguitySet(SmoothSet):
         tilt, *found = search_ratios(GivenPhi(self.phi), p, loss, self.radius, whole, known)
         return tilt, tuple(found)
 
-    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: tuple, known: Array) -> Optimum:
-        return follow(GivenPhi(self.phi), p, loss, self.radius, tilt, *found, known)
+    def _optimum(self, p: Array, loss: Array, tilt: Tilt, found: tuple, known: Array) -> Optimum:
+        ratio, priced = found[0], found[1] & ~known
+        price = 1 / jnp.where(known, 1, tilt.steepness)
+        best = Optimum(ratio, jnp.where(priced, price, 0), tilt.pivot - price * tilt.offset)
+        # Any arrays that phi closes over become arguments.
+        phi = GivenPhi(eqx.filter_closure_convert(self.phi, jnp.ones((), p.dtype)))
+        return with_slopes_of(follow, (phi, p, loss, self.radius, tilt, ratio, priced, known), best)
+
+    def _audit(self, p: Array, loss: Array, best: Optimum, whole: Extent, found: tuple) -> Audit:
+        def terms(p: Array, loss: Array, ratio: Array, spent: Array) -> tuple[Array, ...]:
+            # The slope of the value in the logarithm of a weight.
+            worth = p * ratio * (loss - best.level) - best.multiplier * spent
+            faint = p == jnp.finfo(p.dtype).tiny
+            return spent, jnp.abs(p * ratio * loss), jnp.where(faint, worth, 0)
+
+        return Audit(*sweep("sum sum sum", terms, p, loss, best.ratio, self._terms(p, best.ratio)))

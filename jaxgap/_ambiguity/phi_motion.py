@@ -27,11 +27,13 @@ def follow(
     radius: Float[Array, ""],
     tilt: Tilt,
     found: Float[Array, " n"],
-    binds: Bool[Array, ""],
+    priced: Bool[Array, ""],
     known: Bool[Array, ""],
 ) -> Optimum:
-    """The ratios that the search `found`, and their duals, with derivatives."""
-    priced = binds & ~known
+    """The ratios that the search `found`, and their duals, with derivatives.
+
+    The radius is `priced` if it binds. A `known` optimum does not move.
+    """
     level = tilt.pivot - jnp.where(known, 0, tilt.offset / jnp.where(known, 1, tilt.steepness))
     # A radius that does not bind has no price, so phi is as good as flat between its walls.
     tilt = Tilt(

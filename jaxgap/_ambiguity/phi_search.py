@@ -18,9 +18,9 @@ from jaxgap._ambiguity.smooth import (
     Tilt,
     massless_ceiling,
     newton_in_logs,
-    recentre,
     rough_deviation,
 )
+from jaxgap._core.loops import while_loop
 from jaxgap._core.search import Bracket, End, search
 from jaxgap._core.sweep import sweep
 
@@ -62,7 +62,7 @@ def search_ratios(
                 moved != found.tilt.pivot
             )
 
-        ratio, tilt, *_ = recentre(attempt, bracket.latest.found)
+        ratio, tilt, *_ = _recentre(attempt, bracket.latest.found)
         over, give = excess(ratio), p * _give(phi, p, ratio)
         score = jnp.where(give > 0, steepness * (loss - tilt.pivot), 0)
         slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)
@@ -78,6 +78,21 @@ def search_ratios(
     farthest = start._replace(ratio=at_top, excess=excess(at_top))
     trial, ends = _solve(probe, End(zero, start), End(zero + info.max, farthest))
     return trial.tilt, trial.ratio, trial.close | (ends.high.point < info.max)
+
+
+def _recentre(attempt: Callable[[_Trial], tuple[_Trial, Array]], start: _Trial) -> _Trial:
+    """Repeat `attempt` on what it found, while it says that its pivot was too far off.
+
+    Losses measured from a distant pivot lose their differences. Each round gains a float's digits.
+    """
+    info = jnp.finfo(start.ratio.dtype)
+    most_rounds = 2 * info.maxexp // info.nmant + 2
+
+    def step(state: tuple) -> tuple:
+        return *attempt(state[0]), state[2] + 1
+
+    state = start, jnp.bool(True), jnp.int32(0)
+    return while_loop(lambda state: state[1] & (state[2] < most_rounds), step, state)[0]
 
 
 def _normalise(

@@ -22,13 +22,6 @@ class Split(NamedTuple):
     certified: Bool[Array, ""]
 
 
-class _Tail(NamedTuple):
-    """The mass above an end, and how hard that end pulls the next guess."""
-
-    mass: Float[Array, ""]
-    pull: Float[Array, ""]
-
-
 def split(
     p: Float[Array, " n"],
     loss: Float[Array, " n"],
@@ -47,7 +40,7 @@ def split(
     low, high, _ = _bracket(*lax.stop_gradient((p, loss, mass, sign * ends[0], sign * ends[1])))
 
     beyond, tied = loss > high.point, loss == high.point
-    share = lax.stop_gradient((mass - high.found.mass) / (low.found.mass - high.found.mass))
+    share = lax.stop_gradient((mass - high.found) / (low.found - high.found))
     # A difference of two tails fills the mass well, but is too rough a divisor for the slopes.
     weights = jnp.where(tied, p, 0)
     weight = weights.sum()
@@ -59,15 +52,12 @@ def split(
 
 
 def _bracket(p: Array, loss: Array, mass: Array, *ends: Array) -> Bracket:
-    """Its high end is the least loss that has at most `mass` above it."""
+    """Its high end is the least loss that has at most `mass` above it. Ends find their tails."""
 
     def logit(above: Array) -> Array:
         # Tails are nearly straight on this scale, so interpolation lands close.
         margin = 0.5 / len(p)
         return jnp.log((above + margin) / (jnp.maximum(1 - above, 0) + margin))
-
-    def tail(above: Array) -> _Tail:
-        return _Tail(above, jnp.abs(logit(above) - logit(mass)))
 
     def probe(point: Array, bracket: Bracket) -> tuple[End, Array]:
         def terms(p: Array, loss: Array) -> tuple[Array, Array, Array]:
@@ -78,12 +68,13 @@ def _bracket(p: Array, loss: Array, mass: Array, *ends: Array) -> Bracket:
         above, next_up, next_down = sweep("sum min max", terms, p, loss)
         # Nothing changes until the next loss on the root's side, so the end moves up to it.
         point = jnp.where(above > mass, float_below(next_up), next_down)
-        return End(point, tail(above)), above > mass
+        return End(point, above), above > mass
 
     def propose(bracket: Bracket) -> tuple[Array, Array]:
         low, high, _ = bracket
-        share = low.found.pull / (low.found.pull + high.found.pull)
+        low_pull, high_pull = jnp.abs(logit(jnp.stack([low.found, high.found])) - logit(mass))
+        share = low_pull / (low_pull + high_pull)
         return low.point + share * (high.point - low.point), jnp.asarray(False)
 
-    low = End(float_below(jnp.minimum(*ends)), tail(jnp.ones_like(mass)))
-    return search(probe, propose, Bracket(low, End(jnp.maximum(*ends), tail(jnp.zeros_like(mass)))))
+    low = End(float_below(jnp.minimum(*ends)), jnp.ones_like(mass))
+    return search(probe, propose, Bracket(low, End(jnp.maximum(*ends), jnp.zeros_like(mass))))

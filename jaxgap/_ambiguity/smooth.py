@@ -5,10 +5,8 @@ At the optimum the ratio `w = q / p` has `phi'(w) = score`, with a score that is
 """
 
 import abc
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
@@ -20,15 +18,14 @@ from jaxgap._ambiguity.duality import held, meets_radius, radius_term
 from jaxgap._ambiguity.extent import Extent, extent
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import rounding
-from jaxgap._core.loops import while_loop
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
 from jaxgap._core.sweep import sweep
 
-Found = TypeVar("Found")
-
 # A step of Newton's method changes the logarithm of the steepness by at most this.
 _LONGEST_STEP = 8
+# A variance under this share of the mean square is too rough even for a first guess.
+_LEAST_VARIANCE = 2.0**-12
 
 _FAINT = (
     "The answer depends on points whose share of `nominal` is under {least:.2g}, the least float. "
@@ -52,6 +49,17 @@ class Optimum(NamedTuple):
     level: Float[Array, ""]
 
 
+class Audit(NamedTuple):
+    """An answer's divergence, the size of its value, and the part of that owed to faint weights.
+
+    A weight is faint if it is the least float, and so may stand for any smaller one.
+    """
+
+    divergence: Float[Array, ""]
+    size: Float[Array, ""]
+    faint_worth: Float[Array, ""]
+
+
 class SmoothSet(AmbiguitySet):
     """The distributions on the nominal's support with `sum(p * phi(q / p)) <= radius`."""
 
@@ -63,11 +71,15 @@ class SmoothSet(AmbiguitySet):
 
     @abc.abstractmethod
     def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, PyTree]:
-        """The optimal scores, and anything that `_follow` needs. It may stop at once if `known`."""
+        """The optimal scores, and anything that `_optimum` needs. It may stop at once if `known`."""
 
     @abc.abstractmethod
-    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
+    def _optimum(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
         """The search's answer, with its derivatives. It stays finite where `p` is zero."""
+
+    @abc.abstractmethod
+    def _audit(self, p: Array, loss: Array, best: Optimum, whole: Extent, found: PyTree) -> Audit:
+        """What it takes to check an answer."""
 
     def _reaches(self, top_mass: Array, other_mass: Array) -> Bool[Array, ""]:
         """Whether the set holds the distribution that has all its mass on the highest loss."""
@@ -100,31 +112,16 @@ class SmoothSet(AmbiguitySet):
             jnp.where(saturated, 0, top + jnp.inf),
             jnp.where(saturated, top, whole.mean),
         )
-        best = optax.tree.where(known, extreme, self._follow(p, loss, tilt, found, known))
-        certified, faint = held(self)._certify(*lax.stop_gradient((p, loss, best)), whole)
-        return SaddlePoint(
-            p * best.ratio, best.multiplier, best.level, best.ratio, known | certified, [faint]
-        )
+        best = optax.tree.where(known, extreme, self._optimum(p, loss, tilt, found, known))
 
-    def _certify(
-        self, p: Array, loss: Array, best: Optimum, whole: Extent
-    ) -> tuple[Bool[Array, ""], Failure]:
-        """Whether the radius is spent, and whether weights that have underflowed would matter."""
-        info = jnp.finfo(p.dtype)
-        price = jnp.where(best.multiplier < jnp.inf, best.multiplier, 0)
-
-        def terms(p: Array, loss: Array, ratio: Array) -> tuple[Array, ...]:
-            spent = self._terms(p, ratio)
-            # The slope of the value in the logarithm of a weight.
-            worth = p * ratio * (loss - best.level) - price * spent
-            return spent, jnp.abs(p * ratio * loss), jnp.where(p <= info.tiny, worth, 0)
-
-        divergence, size, worth = sweep("sum sum sum", terms, p, loss, best.ratio)
-        scale = self._sensitivity(p, best.ratio)
-        certified = meets_radius(divergence - self.radius, scale, best.multiplier, size)
-        leapt = (best.multiplier == 0) & (whole.top_mass <= info.tiny) & (self.radius < info.max)
-        faint = leapt | (worth > rounding(p.dtype) * size)
-        return certified, (faint, Status.INVALID_INPUT, _FAINT.format(least=info.tiny), {})
+        ball, *fixed = held((self, p, loss, best))
+        audit, info = ball._audit(*fixed, whole, found), jnp.finfo(p.dtype)
+        scale = ball._sensitivity(fixed[0], fixed[2].ratio)
+        spent = meets_radius(audit.divergence - ball.radius, scale, best.multiplier, audit.size)
+        leapt = saturated & (other_mass > 0) & (whole.top_mass <= info.tiny)
+        faint = jnp.where(known, leapt & (ball.radius < info.max), audit.faint_worth > rounding(p.dtype) * audit.size)
+        q, failures = p * best.ratio, [_faint_failure(faint, p.dtype)]
+        return SaddlePoint(q, best.multiplier, best.level, best.ratio, known | spent, failures)
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
         ratio, level, multiplier = saddle.extra, saddle.level, saddle.multiplier
@@ -132,6 +129,7 @@ class SmoothSet(AmbiguitySet):
         # The slope in a weight of zero may be huge, but if it overflowed it would spoil the others.
         most = jnp.finfo(p.dtype).max / massless_ceiling(p.dtype) ** 2
         gain = jnp.where(p > 0, loss - level, jnp.clip(loss - level, -most, most))
+        gain = lax.stop_gradient(gain) + slope_only(loss - level)
         spent = self._terms(p, jnp.where(multiplier > 0, ratio, 1)).sum()
         return level + jnp.sum(p * ratio * gain) + radius_term(multiplier, self.radius, spent)
 
@@ -143,43 +141,13 @@ class SmoothSet(AmbiguitySet):
             return jnp.where((p == 0) & (q > 0), jnp.inf, spent), jnp.where(p == info.tiny, q, 0)
 
         total, faint_mass = sweep("sum sum", terms, p, q)
-        faint = (faint_mass > info.eps) & (total < jnp.inf)
-        failure = faint, Status.INVALID_INPUT, _FAINT.format(least=info.tiny), {}
+        failure = _faint_failure((faint_mass > info.eps) & (total < jnp.inf), p.dtype)
         total += slope_only(jnp.where(total < jnp.inf, terms(p, q)[0], 0).sum())
         return total, self._sensitivity(p, ratio_of(p, q)), [failure]
 
 
-class ConjugateSet(SmoothSet):
-    """A ball whose ratios are a known function of their scores."""
-
-    @abc.abstractmethod
-    def _ratio(self, score: Array, p: Array, loss: Array, found: PyTree) -> Array:
-        """The slope of phi's conjugate."""
-
-    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
-        def excess(change: tuple[Array, Array]) -> tuple[Array, Array]:
-            score = scores(loss, tilt, *change)
-            ratio = self._ratio(score, p, loss, found)
-            spent = _sloped(self._terms(jnp.ones_like(p), lax.stop_gradient(ratio)), ratio, score)
-            misses = jnp.sum(p * spent) - self.radius, jnp.sum(p * ratio) - 1
-            return optax.tree.where(known, change, misses)
-
-        zero = jnp.zeros_like(tilt.offset)
-        stretch, shift = lax.custom_root(excess, (zero, zero), lambda _, root: root, _solve_pair)
-        multiplier = 1 / jnp.where(known, 1, tilt.steepness * (1 + stretch))
-        ratio = self._ratio(scores(loss, tilt, stretch, shift), p, loss, found)
-        return Optimum(ratio, multiplier, tilt.pivot - multiplier * (tilt.offset + shift))
-
-
-@jax.custom_jvp
-def _sloped(phi: Array, ratio: Array, score: Array) -> Array:
-    """phi, whose slope is read from the score: a ratio near 1 has rounded it away."""
-    return phi
-
-
-@_sloped.defjvp
-def _slope_is_score(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return _sloped(*primals), primals[2] * tangents[1]
+def _faint_failure(failed: Array, dtype: jnp.dtype) -> Failure:
+    return failed, Status.INVALID_INPUT, _FAINT.format(least=jnp.finfo(dtype).tiny), {}
 
 
 def scores(loss: Array, tilt: Tilt, stretch: Array, shift: Array) -> Array:
@@ -201,34 +169,11 @@ def massless_ceiling(dtype: jnp.dtype) -> float:
 def rough_deviation(whole: Extent) -> Float[Array, ""]:
     """The standard deviation, or the range if its square is lost to rounding or overflow."""
     variance = whole.mean_square - whole.mean**2
-    usable = variance > rounding(variance.dtype) * whole.mean_square
+    usable = variance > _LEAST_VARIANCE * whole.mean_square
     return jnp.where(usable, jnp.sqrt(variance), whole.top - whole.lowest)
-
-
-def recentre(attempt: Callable[[Found], tuple[Found, Bool[Array, ""]]], start: Found) -> Found:
-    """Repeat `attempt` on what it found, while it says that its pivot was too far from the mass.
-
-    Losses measured from a distant pivot lose their differences. Each round gains a float's digits.
-    """
-    info = jnp.finfo(jax.tree.leaves(start)[0].dtype)
-    most_rounds = 2 * info.maxexp // info.nmant + 2
-
-    def step(state: tuple) -> tuple:
-        return *attempt(state[0]), state[2] + 1
-
-    state = start, jnp.bool(True), jnp.int32(0)
-    return while_loop(lambda state: state[1] & (state[2] < most_rounds), step, state)[0]
 
 
 def newton_in_logs(steepness: Array, divergence: Array, slope: Array, radius: Array) -> Array:
     """The next steepness, from the divergence's `slope` in its logarithm. Exact for a power law."""
     step = jnp.log(radius / divergence) * divergence / slope
     return steepness * jnp.exp(jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP))
-
-
-def _solve_pair(linear: Callable, target: tuple[Array, Array]) -> tuple[Array, Array]:
-    one, zero = jax.tree.map(lambda fill: jnp.full_like(target[0], fill), (1, 0))
-    (a, c), (b, d) = linear((one, zero)), linear((zero, one))
-    determinant = a * d - b * c
-    first, second = d * target[0] - b * target[1], a * target[1] - c * target[0]
-    return first / determinant, second / determinant

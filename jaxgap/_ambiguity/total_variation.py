@@ -41,10 +41,11 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
 
     def maximize(self, p: Array, loss: Array) -> SaddlePoint:
         radius = jnp.where(self.radius < 1, self.radius, 1)
-        lowest, highest, tops, _, movable, *_ = extent(p, loss, massless_too=True)
+        lowest, highest, tops, top_mass, *_ = extent(p, loss, massless_too=True)
         cut = split(p, loss, (lowest, highest), 1 - radius, radius)
         at_top = (loss == highest).astype(p.dtype)
-        movable, spread = movable + slope_only(jnp.sum(p * (1 - at_top))), at_top / tops
+        movable = jnp.maximum(1 - top_mass, 0) + slope_only(jnp.sum(p * (1 - at_top)))
+        spread = at_top / tops
         top = highest + slope_only(jnp.sum(spread * loss))
         emptied = (cut.threshold == highest) | (radius == 1)
         kept, moved = jnp.where(emptied, at_top, cut.upper), jnp.where(emptied, movable, radius)

@@ -37,7 +37,6 @@ _FIXED_BITS = 30
 class TransportSet(AmbiguitySet):
     """The distributions within a transport budget of the nominal."""
 
-    core_axes: ClassVar = {"nominal": "source", "cost": "source support", "radius": ""}
     motion: ClassVar = "differentiable"
 
     def divergence(  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -97,7 +96,7 @@ class TransportSet(AmbiguitySet):
             _arrivals(p, plan, loss),
             price,
             certified=best.certified,
-            failures=_failures(best, fixed_p, ball._budget(), ball.radius),
+            failures=_failures(best, ball.radius, ball.radius - ball._budget()),
             plan=plan,
         )
 
@@ -154,12 +153,10 @@ def _arrivals(p: Array, plan: Plan, loss: Array) -> Array:
     return exact + add(rest) + slope_only(add(masses))
 
 
-def _failures(best: Mixture, p: Array, budget: Array, radius: Array) -> list[Failure]:
-    paid = jnp.where(p > 0, p * best.least_cost, 0)
-    least, slack = paid.sum(), 4 * jnp.finfo(p.dtype).eps * jnp.abs(paid).sum()
-    details = {"radius": radius, "least": least + (radius - budget)}
+def _failures(best: Mixture, radius: Array, offset: Array) -> list[Failure]:
+    details = {"radius": radius, "least": best.least_radius + offset}
     return [
-        (jnp.any(paid == -jnp.inf), Status.INVALID_INPUT, BAD_COST, {}),
-        (least == jnp.inf, Status.INFEASIBLE, _STRANDED, {}),
-        (budget < least - slack, Status.INFEASIBLE, _EMPTY, details),
+        (jnp.isnan(best.least_radius), Status.INVALID_INPUT, BAD_COST, {}),
+        (best.least_radius == jnp.inf, Status.INFEASIBLE, _STRANDED, {}),
+        (best.empty, Status.INFEASIBLE, _EMPTY, details),
     ]

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int32
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import Measurement, as_nominal
-from jaxgap._ambiguity.budget import Indices, Rows, take
+from jaxgap._ambiguity.budget import Indices, Rows
+from jaxgap._ambiguity.cost_table import CostTableSet, as_table, table_axes
 from jaxgap._ambiguity.duality import held
 from jaxgap._ambiguity.results import Failure
 from jaxgap._ambiguity.tolerances import rounding
@@ -26,7 +27,7 @@ from jaxgap._costs.pricing import check_scale, paired_costs
 _MOST_CELLS = 2**28
 
 
-class WassersteinAmbiguitySet(TransportSet):
+class WassersteinAmbiguitySet(CostTableSet):
     r"""The distributions that the nominal reaches at a transport cost of at most `radius`.
 
     The worst case is the maximum of $\sum_{ij} P_{ij} \ell_j$ over plans $P \ge 0$ with row sums
@@ -37,6 +38,10 @@ class WassersteinAmbiguitySet(TransportSet):
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
         cost: $C$, of shape `(..., n, m)`, for losses of shape `(..., m)`. `+inf` forbids a move.
         radius: The budget. The set is empty if even the cheapest moves cost more.
+
+    Raises:
+        TypeError: If `cost` is a function.
+        ValueError: If shapes or labels disagree, or the costs do not fit in a float.
 
     Examples:
         >>> ball = jg.WassersteinAmbiguitySet([1, 1], [[0, 1, 2], [1, 0, 1]], radius=0.25)
@@ -49,12 +54,14 @@ class WassersteinAmbiguitySet(TransportSet):
     cost: Float[Array, "*batch n m"]
     radius: Float[Array, "*batch"]
 
+    core_axes: ClassVar = {"nominal": "source", **table_axes("source support")}
+
     def __init__(self, nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike) -> None:
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
         self.nominal, self._labels = as_nominal(nominal, (cost, -1))
-        self.cost, self.radius = as_floats("cost", cost), as_floats("radius", radius)
+        self.cost, self.radius, self._cost_rest, self._radius_rest = as_table(cost, radius)
 
     @staticmethod
     def from_points(
@@ -74,6 +81,10 @@ class WassersteinAmbiguitySet(TransportSet):
             cost: Any cost model, or a function of two points.
             radius: The budget.
             targets: Where mass may go, of shape `(..., m, e)`. The default is `points`.
+
+        Raises:
+            TypeError: If `cost` is not callable.
+            ValueError: If shapes or labels disagree.
 
         Examples:
             >>> distance = lambda x, y: jnp.abs(x - y).sum()
@@ -110,6 +121,9 @@ class WassersteinAmbiguitySet(TransportSet):
             cost: What each candidate costs, of shape `(..., n, k)`.
             radius: The budget.
 
+        Raises:
+            ValueError: If shapes or labels disagree, or the costs do not fit in a float.
+
         Examples:
             >>> ball = jg.WassersteinAmbiguitySet.from_candidates(None, [[0, 1], [0, 1]], 0.25)
             >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
@@ -117,15 +131,13 @@ class WassersteinAmbiguitySet(TransportSet):
         """
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
         nominal, labels = as_nominal(nominal, (cost, 0))
+        table, budget, cost_rest, radius_rest = as_table(cost, radius)
         return CandidateSet(
-            nominal, as_floats("cost", cost), as_floats("radius", radius), _labels=labels
+            nominal, table, budget, _labels=labels, _cost_rest=cost_rest, _radius_rest=radius_rest
         )
 
     def _rows(self, loss: Array) -> Rows:
-        return Rows(lambda indices: (self.cost[indices], loss[None]), len(loss))
-
-    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        return take(self.cost, column)
+        return Rows(lambda indices: (self._table(indices), loss[None]), len(loss))
 
     def _matrices(self, debiased: bool) -> list[Array]:
         if debiased and len(set(self.cost.shape)) > 1:
@@ -201,7 +213,7 @@ class PointSet(TransportSet):
         return [jax.lax.map(lambda a, b=b: self._costs(a[None], b)[0], a) for a, b in sides]
 
 
-class CandidateSet(TransportSet):
+class CandidateSet(CostTableSet):
     """What `WassersteinAmbiguitySet.from_candidates` makes."""
 
     nominal: Float[Array, "*batch n"] | None
@@ -210,19 +222,15 @@ class CandidateSet(TransportSet):
 
     core_axes: ClassVar = {
         "nominal": "sample",
-        "cost": "sample candidate",
-        "radius": "",
         "loss": "sample candidate",
+        **table_axes("sample candidate"),
     }
 
     def reachable(self, p: Array) -> Bool[Array, "n k"]:
         return (self.cost != jnp.inf) & (p > 0)[:, None]
 
     def _rows(self, loss: Array) -> Rows:
-        return Rows(lambda indices: (self.cost[indices], loss[indices]), loss.shape[1])
-
-    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        return take(self.cost, column)
+        return Rows(lambda indices: (self._table(indices), loss[indices]), loss.shape[1])
 
     def _matrices(self, debiased: bool) -> list[Array]:
         if debiased:

@@ -43,8 +43,10 @@ def search(
     `probe(point, bracket)` gives a new end, and whether it is below the root. `propose(bracket)`
     gives the next point, and whether the search is over. A guess that is NaN or outside the bracket
     is replaced by a bisection of the floats' bits, which bounds the steps whatever the scale.
+
+    A probe that cannot tell the side may give the low end's point again, with a better `found`.
     """
-    most_steps = _TRUSTED_STEPS + 2 * jnp.finfo(start.low.point.dtype).bits
+    most_steps = _TRUSTED_STEPS + 3 * jnp.finfo(start.low.point.dtype).bits
 
     def plan(bracket: Bracket, steps: Array) -> tuple[Bracket, Array, Array, Array]:
         guess, settled = propose(bracket)
