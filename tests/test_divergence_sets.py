@@ -169,7 +169,7 @@ def test_gradient_and_hessian_match_finite_differences(x64, make):
     np.testing.assert_allclose(gradient[3], (there - here) / 1e-8, rtol=1e-4)
 
 
-def test_a_kinked_phi_has_a_right_or_nan_second_derivative(x64):
+def test_a_kinked_or_straight_phi_has_a_right_second_derivative(x64):
     @jax.jit
     def moves(radius, bend):
         def q(radius):
@@ -181,7 +181,7 @@ def test_a_kinked_phi_has_a_right_or_nan_second_derivative(x64):
     difference = (moves(0.1 + 1e-6, 1.0)[0] - moves(0.1 - 1e-6, 1.0)[0]) / 2e-6
     assert np.abs(difference[2]) < 1e-6 < difference[3]
     np.testing.assert_allclose(moves(0.1, 1.0)[1], difference, atol=1e-6)
-    assert np.isnan(moves(0.1, 0.0)[1]).any()
+    np.testing.assert_allclose(moves(0.1, 0.0)[1], [-0.5, 0, 0, 0.5], atol=1e-9)
 
 
 def chosen_phi(kind, t):
@@ -303,11 +303,6 @@ def test_failure_raises_under_grad_or_spares_its_neighbours():
     assert np.isfinite(slope).all() and worst.value[0] == pytest.approx(2.591608)
     with pytest.raises(Exception, match="`radius` is -1"):
         gradient(nominal, True)[0].block_until_ready()
-
-
-def test_losses_that_float32_would_blur_are_refused():
-    with pytest.raises(ValueError, match="`loss` has numbers near 1e"):
-        jg.KLAmbiguitySet(None, 0.1).worst_case(1e8 + np.array([0.0, 1, 2, 5]))
 
 
 def test_a_method_can_be_jitted_as_it_is():

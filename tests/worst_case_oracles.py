@@ -165,7 +165,7 @@ def wasserstein(p, cost, loss, radius):
 def value_error(oracle, weights, loss, radius, value, q, tolerance, reach=None):
     """How many times the allowance `value` and the expected loss under `q` are off.
 
-    The allowance is `tolerance` of the expected absolute loss, and what that share of the radius buys.
+    That is `tolerance` of the expected absolute loss, and what that share of the radius buys.
     """
     p, loss, q = weights.astype(WIDE) / weights.sum(dtype=WIDE), loss.astype(WIDE), q.astype(WIDE)
     reached = loss[p > 0 if reach is None else reach]

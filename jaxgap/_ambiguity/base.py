@@ -54,7 +54,8 @@ class AmbiguitySet(eqx.Module):
         ...     radius: jax.Array
         ...
         ...     def maximize(self, p, loss):
-        ...         return jg.SaddlePoint(((1 - self.radius) * p).at[loss.argmax()].add(self.radius))
+        ...         kept = (1 - self.radius) * p
+        ...         return jg.SaddlePoint(kept.at[loss.argmax()].add(self.radius))
         ...
         ...     def measure(self, p, q):
         ...         return 1 - (q / p).min()

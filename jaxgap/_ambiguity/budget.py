@@ -25,6 +25,8 @@ from jaxgap._core.sweep import fold
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
 # Two plans whose costs differ by this many budgets may hide other moves in the rounding of one.
 _WIDE_GAP = 16
+# A row whose move costs under this many roundings of a sum may not have swayed the search.
+_LIGHT_ROUNDINGS = 256
 # A radius this many roundings under the least feasible one still counts as equal to it.
 _EMPTY_ROUNDINGS = 4
 # Rows read at a time while looking for the columns that can be reached.
@@ -78,7 +80,9 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Mixtur
     paid = jnp.where(p > 0, unusable - common, 0)
     least, paid_size, dearest = _means(p, paid, jnp.abs(paid), dear.extra)
     budget = jnp.maximum(finite(radius - common - least), 0)
-    short_of_least = radius < common + least - _EMPTY_ROUNDINGS * info.eps * (paid_size + jnp.abs(common))
+    short_of_least = radius < common + least - _EMPTY_ROUNDINGS * info.eps * (
+        paid_size + jnp.abs(common)
+    )
 
     def best_at(price: Array, bracket: Bracket) -> Moves:
         def best(indices: Indices) -> Moves:
@@ -105,16 +109,18 @@ def spend(rows: Rows, p: Float[Array, " n"], radius: Float[Array, ""]) -> Mixtur
     affordable, zero = dearest <= budget, jnp.zeros_like(budget)
     ends = Bracket(End(zero, dear), End(zero + jnp.inf, optax.tree.where(affordable, dear, cheap)))
     (low, dear), (high, cheap), _ = search(probe, propose, ends)
+    gain, gap = _means(p, dear.loss - cheap.loss, dear.extra - cheap.extra)
+    price = jnp.where(affordable, 0, jnp.fmin(jnp.fmax(gain / gap, low), high))
+    dear, cheap = _settle_light_rows(p, dear, cheap, price, budget, gap)
     gain, gap, spent, size = _means(
         p, dear.loss - cheap.loss, dear.extra - cheap.extra, cheap.extra, jnp.abs(cheap.loss)
     )
-    price = jnp.where(affordable, 0, jnp.fmin(jnp.fmax(gain / gap, low), high))
     share = jnp.where(gap > 0, jnp.clip((budget - spent) / gap, 0, 1), 0)
     # Each end's tangent bounds the value, which falls short of it by this much.
     short = jnp.fmin((1 - share) * (gain - low * gap), share * (high * gap - gain))
-    optimal = (budget == 0) | (short <= check_tolerance(p.dtype) * (size + share * gain))
-    certified = affordable | (optimal & (price < jnp.inf))
-    dear, cheap = _settle_light_rows(p, dear, cheap, price, budget)
+    tolerance = check_tolerance(p.dtype)
+    optimal = (budget == 0) | (short <= tolerance * (size + share * gain))
+    certified = (affordable | optimal) & (spent - budget <= tolerance * budget) & (price < jnp.inf)
     return Mixture(dear, cheap, share, price, common + least, short_of_least, certified)
 
 
@@ -123,12 +129,16 @@ def _means(p: Array, *terms: Array) -> Sequence[Array]:
 
 
 def _settle_light_rows(
-    p: Array, dear: Moves, cheap: Moves, price: Array, budget: Array
+    p: Array, dear: Moves, cheap: Moves, price: Array, budget: Array, gap: Array
 ) -> tuple[Moves, Moves]:
     """A row too light to sway the search still needs its best move at the price, for its slope."""
-    gain, extra = dear.loss - cheap.loss, dear.extra - cheap.extra
-    light = p * extra <= jnp.finfo(p.dtype).eps * budget / len(p)
-    better = optax.tree.where(gain > price * extra, dear, cheap)
+    extra = dear.extra - cheap.extra
+    lead = dear.loss - cheap.loss - price * extra
+    tied = jnp.abs(lead) <= rounding(p.dtype) * (jnp.abs(dear.loss) + jnp.abs(cheap.loss))
+    # A dearer move must also be lost in the budget, which it might overspend.
+    lost_in = jnp.where(lead > 0, budget, jnp.maximum(budget, gap))
+    light = (p == 0) | (~tied & (p * extra <= _LIGHT_ROUNDINGS * jnp.finfo(p.dtype).eps * lost_in))
+    better = optax.tree.where(lead > 0, dear, cheap)
     return optax.tree.where(light, (better, better), (dear, cheap))
 
 

@@ -21,6 +21,8 @@ from jaxgap._core.sweep import sweep
 _LEAST_VARIANCE = 1 / 4
 # A range under this share of the one that set the unit may have lost its squares to underflow.
 _LEAST_RANGE = 2.0**-8
+# An offset of the scores beyond this, for each unit of mass kept, cancels too many of their digits.
+_LARGEST_OFFSET = 8
 
 
 class _Kept(NamedTuple):
@@ -96,6 +98,9 @@ class ChiSquareAmbiguitySet(ConjugateSet):
             last = bracket.low.found
             kept, poor = _above(p, loss, threshold, last.centre, last.lowest, whole.top)
             trial, fits = _closed_form(kept, self.radius)
+            # A large radius magnifies the rounding of the remainder.
+            magnified = jnp.abs(trial.answer.tilt.offset) * kept.mass > _LARGEST_OFFSET
+            poor |= magnified & (trial.centre != kept.pivot)
             again = trial._replace(answer=last.answer, guess=threshold, settled=jnp.bool(False))
             end = optax.tree.where(poor, End(bracket.low.point, again), End(threshold, trial))
             return end, poor | fits
@@ -132,7 +137,10 @@ def _closed_form(kept: _Kept, radius: Array) -> tuple[_Trial, Bool[Array, ""]]:
     guess = jnp.where(guess - kept.pivot > depth, float_below(guess), guess)
     # The last point dropped may have a ratio of zero, rounded to either side.
     fits = kept.highest_dropped - kept.pivot <= depth + rounding(slope.dtype) / slope
-    answer, centre = _Answer(tilt, kept.highest_dropped, divergence), kept.pivot + finite(kept.remainder)
+    answer, centre = (
+        _Answer(tilt, kept.highest_dropped, divergence),
+        kept.pivot + finite(kept.remainder),
+    )
     trial = _Trial(answer, guess, guess < kept.lowest, centre, kept.lowest)
     return trial, fits & (slope > 0) & (slope < jnp.inf)
 

@@ -35,7 +35,13 @@ class ConjugateSet(SmoothSet):
 
 
 def _changed(
-    ball: ConjugateSet, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array, change: tuple
+    ball: ConjugateSet,
+    p: Array,
+    loss: Array,
+    tilt: Tilt,
+    found: PyTree,
+    known: Array,
+    change: tuple,
 ) -> Optimum:
     stretch, shift = change
     multiplier = 1 / jnp.where(known, 1, tilt.steepness * (1 + stretch))

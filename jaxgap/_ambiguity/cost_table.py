@@ -46,9 +46,7 @@ def table_axes(axes: str) -> dict[str, str]:
     return {"cost": axes, "radius": "", "_cost_rest": axes, "_radius_rest": ""}
 
 
-def as_table(
-    cost: ArrayLike, radius: ArrayLike
-) -> tuple[Array, Array, Array | None, Array | None]:
+def as_table(cost: ArrayLike, radius: ArrayLike) -> tuple[Array, Array, Array | None, Array | None]:
     """The costs and the radius as floats, and what rounding took from each if that matters.
 
     Raises:

@@ -25,7 +25,7 @@ _SPARE_BITS = 11
 
 _BAD_LOSS = (
     "`loss` must be finite wherever the set can put mass, but holds NaN or infinity there, or "
-    "numbers whose range overflows {dtype}."
+    "numbers that overflow {dtype}."
 )
 
 
@@ -84,8 +84,8 @@ def _check_underflow(name: str, numbers: np.ndarray, rounded: np.ndarray, ndim: 
     largest = np.abs(numbers).max(axes, where=np.isfinite(numbers), initial=0)
     if (blurred := lost.any(axes) & (largest < least_precise(rounded.dtype))).any():
         raise ValueError(
-            f"`{name}` has no number above {largest[blurred][0]:.3g}, so {rounded.dtype} would lose "
-            f"their differences. Give them in a smaller unit, or {USE_FLOAT64}"
+            f"`{name}` has no number above {largest[blurred][0]:.3g}, so {rounded.dtype} would "
+            f"lose their differences. Give them in a smaller unit, or {USE_FLOAT64}"
         )
 
 
@@ -138,15 +138,17 @@ def centred(
         seen, offset = _less_offset(seen, remainders, reachable)
     seen = stored(jnp.where(jnp.isfinite(seen), seen, jnp.inf))
     lowest, highest = _extremes(seen, reachable)
-    valid = highest - lowest < jnp.inf
+    valid = highest < jnp.inf
     lowest, highest = (jnp.where(valid & (lowest <= highest), end, 0) for end in (lowest, highest))
     centre = jnp.clip(0, lowest, highest)
-    # Losses near underflow would lose their differences. Any factor leaves the distribution alone.
-    small = jnp.maximum(-lowest, highest) < 2.0 ** (info.minexp // 3)
-    lift = jnp.where(small & (lowest < highest), 2.0 ** (info.maxexp // 2), 1).astype(loss.dtype)
+    # A factor leaves the distribution alone, and keeps extreme losses and their duals in range.
+    size = jnp.maximum(-lowest, highest)
+    small, large = size < 2.0 ** (info.minexp // 3), size > info.max * info.eps
+    lift = jnp.where(small & (lowest < highest), 2.0 ** (info.maxexp // 2), 1)
+    lift = jnp.where(large, info.eps, lift).astype(loss.dtype)
 
     def moved(values: Array) -> Array:
-        # Scaled first for small losses, and exactly, so that the difference does not underflow.
+        # Scaled first, which is exact, so that the difference neither underflows nor overflows.
         return values * lift - centre * lift
 
     # A loss out of reach still gives the slope in its point's weight, unless it is clearly padding.

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxgap._ambiguity.duality import held
 from jaxgap._ambiguity.results import Failure
@@ -27,13 +27,39 @@ _GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 
 
 class GivenPhi(eqx.Module):
-    """phi less its tangent at 1, which changes no divergence. Each method takes one ratio."""
+    """phi less its tangent at 1, which changes no divergence. Each method takes one ratio.
+
+    Attributes:
+        function: phi as it was given.
+        at_one: Its value at 1.
+        tangent: Its slope at 1, which every other slope is rounded by.
+        unit: How fast the slope changes around 1. It is zero if phi is flat there.
+        at_zero: The limit at zero, which may be infinite.
+        kinked: Whether the slope jumps at 1.
+    """
 
     function: Callable[[Array], Array]
+    at_one: Float[Array, ""]
+    tangent: Float[Array, ""]
+    unit: Float[Array, ""]
+    at_zero: Float[Array, ""]
+    kinked: Bool[Array, ""]
+
+    def __init__(self, function: Callable[[Array], Array], dtype: jnp.dtype) -> None:
+        info, self.function = jnp.finfo(dtype), function
+        near, nearer = _NEAR_ONE, _KINK_WIDTH * float(info.eps)
+        ratios = jnp.array([1, 1 - near, 1 - nearer, 1 + near, 1 + nearer], dtype)
+        values, slopes = jax.vmap(jax.value_and_grad(function))(ratios)
+        self.at_one, self.tangent = values[0].astype(dtype), slopes[0]
+        _, below, just_below, above, just_above = lax.stop_gradient(slopes)
+        self.unit = finite(above - below) / (2 * _NEAR_ONE)
+        self.kinked = ~(just_above - just_below <= info.eps**0.5 * (self.unit + abs(just_above)))
+        # A formula such as `t * log(t)` is NaN at zero, but has a limit.
+        barred = lax.stop_gradient(function(jnp.zeros((), dtype))) == jnp.inf
+        self.at_zero = jnp.where(barred, jnp.inf, self(jnp.where(barred, ratios[0], 4 * info.tiny)))
 
     def __call__(self, ratio: Array) -> Array:
-        value, slope = jax.value_and_grad(self.function)(jnp.ones_like(ratio))
-        return (self.function(ratio) - value - slope * (ratio - 1)).astype(ratio.dtype)
+        return (self.function(ratio) - self.at_one - self.tangent * (ratio - 1)).astype(ratio.dtype)
 
     def slope(self, ratio: Array) -> Array:
         return jax.grad(self.__call__)(ratio)
@@ -41,32 +67,18 @@ class GivenPhi(eqx.Module):
     def curvature(self, ratio: Array) -> Array:
         return jax.grad(self.slope)(ratio)
 
-    def tangent(self, like: Array) -> Array:
-        """The size of the slope that was taken away, which every slope is rounded by."""
-        return jnp.abs(jax.grad(self.function)(jnp.ones_like(like)))
-
-    def unit(self, like: Array) -> Array:
-        """How much the slope changes around 1. It is zero if phi is flat there."""
-        below, above = (self.slope(jnp.ones_like(like) + side * _NEAR_ONE) for side in (-1, 1))
-        return finite(above - below) / (2 * _NEAR_ONE)
-
     def accurate(self, ratio: Array) -> Array:
         """The value, at zero too. Near 1, quadrature of the slope gives the digits it has lost."""
-        info = jnp.finfo(ratio.dtype)
+        eps = jnp.finfo(ratio.dtype).eps
         value, step = self(jnp.where(ratio > 0, ratio, 1)), lax.stop_gradient(ratio - 1)
         nodes = 1 + step * jnp.array(_GAUSS_NODES, ratio.dtype)
         first, second = jax.vmap(held(self).slope)(nodes)
         integral = step * (first + second) / 2
         # The rule's error grows as the fifth power of the step, unless there is a kink on the way.
-        noise = 4 * info.eps * (self.tangent(ratio) + self.unit(ratio))
-        better = (jnp.abs(step) < 1.5 * info.eps**0.2) & (jnp.abs(integral - value) <= noise)
+        noise = 4 * eps * (jnp.abs(self.tangent) + self.unit)
+        better = (jnp.abs(step) < 1.5 * eps**0.2) & (jnp.abs(integral - value) <= noise)
         value = jnp.where(better, integral + slope_only(value), value)
-        # A formula such as `t * log(t)` is NaN at zero, but has a limit.
-        near_zero = self(jnp.full_like(ratio, 4 * info.tiny))
-        return jnp.where(ratio > 0, value, jnp.where(self.bars_zero(ratio), jnp.inf, near_zero))
-
-    def bars_zero(self, like: Array) -> Bool[Array, ""]:
-        return self(jnp.zeros_like(like)) == jnp.inf
+        return jnp.where(ratio > 0, value, self.at_zero)
 
     def is_smooth(self, ratio: Array) -> Bool[Array, ""]:
         """Whether the ratio is at neither a kink nor a wall."""
@@ -81,9 +93,9 @@ class GivenPhi(eqx.Module):
         nearer = ratio * (1 + jnp.sign(1 - ratio) * rounding(ratio.dtype))
         return jnp.where(self(ratio) == jnp.inf, nearer, ratio)
 
-    def failures(self, dtype: jnp.dtype) -> list[Failure]:
-        grid = 2.0 ** jnp.arange(-_GRID_POWER, _GRID_POWER + 1, dtype=dtype)
-        values, at_one = jax.vmap(self)(grid), self.function(grid[_GRID_POWER])
+    def failures(self) -> list[Failure]:
+        grid = 2.0 ** jnp.arange(-_GRID_POWER, _GRID_POWER + 1, dtype=self.unit.dtype)
+        values, at_one = jax.vmap(self)(grid), self.at_one
         # On a doubling grid, a point lies a third of the way between its neighbours.
         chords = (2 * values[:-2] + values[2:]) / 3
         bulges = values[1:-1] > chords + _MOST_BULGE * (1 + abs(chords))

@@ -1,11 +1,10 @@
 """The point at which a convex function has a given slope, from the function alone."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._ambiguity.given_phi import GivenPhi
 from jaxgap._core.loops import while_loop
 from jaxgap._core.numerics import finite
 from jaxgap._core.search import Bracket, End, search
@@ -16,16 +15,12 @@ _NEAREST_POLE, _LEAST_BEND = -0.999999, 1e-10
 
 
 def invert_slope(
-    phi: Callable[[Array], Array],
+    phi: GivenPhi,
     score: Float[Array, " n"],
     ceiling: Float[Array, " n"],
-    rounding: Float[Array, ""],
 ) -> Float[Array, " n"]:
-    """The ratios from 0 to `ceiling` at which `phi`, which is least at 1, has the slopes `score`.
-
-    Its slopes are sums that hold a term of the size `rounding`.
-    """
-    info = jnp.finfo(score.dtype)
+    """The ratios from 0 to `ceiling` at which `phi` has the slopes `score`."""
+    info, rounding = jnp.finfo(score.dtype), jnp.abs(phi.tangent)
     # Below this floor a ratio counts as zero.
     floor = jnp.asarray(4 * info.tiny, score.dtype)
 
@@ -73,4 +68,4 @@ def invert_slope(
         (first, empty | full | ~(rises | falls), 0),
     )
     ratio = jax.vmap(bisect)(ratio, found, score, ceiling)
-    return jnp.where(ratio > floor, ratio, jnp.where(phi(0 * floor) == jnp.inf, floor, 0))
+    return jnp.where(ratio > floor, ratio, jnp.where(phi.at_zero == jnp.inf, floor, 0))

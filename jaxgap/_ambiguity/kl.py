@@ -21,7 +21,9 @@ _LEAST_SCORE = -1000
 # Room under the largest float for the square of a score, by which a mass is multiplied.
 _HEADROOM = 2.0**-22
 # A mean score this many times its size at the answer shows that the pivot is far from the mass.
-_OFF_CENTRE = 16
+_OFF_CENTRE = 4
+# A divergence within this many of its roundings from the radius may lie on either side of it.
+_UNSURE = 16
 
 
 class _Trial(NamedTuple):
@@ -89,11 +91,12 @@ def _tilted(
     """Scores round least when measured from the `centre` of the tilted mass. Was it too far off?"""
     info = jnp.finfo(p.dtype)
     ceiling, centre = math.log(info.max / 2), jnp.clip(centre, whole.lowest, whole.top)
-    rise = steepness * (whole.top - centre)
-    pivot = jnp.where(rise < ceiling, centre, whole.top)
-    # Measured from a very light top, the mass of the others would underflow.
-    lift = jnp.where(rise < ceiling, 0, jnp.maximum(-jnp.log(whole.top_mass) - ceiling / 2, 0))
-    shrink = jnp.where((rise < ceiling) & (rise > ceiling / 2), _HEADROOM, 1).astype(p.dtype)
+    pivot = jnp.where(steepness * (whole.top - centre) < ceiling, centre, whole.top)
+    rise = steepness * (whole.top - pivot)
+    # Measured from near a very light top, all the mass could underflow. Two bounds show if it can.
+    depth = jnp.minimum(-jnp.log(whole.top_mass) - rise, steepness * (pivot - whole.mean))
+    lift = jnp.maximum(depth - ceiling / 2, 0)
+    shrink = jnp.where(rise > ceiling / 2, _HEADROOM, 1).astype(p.dtype)
 
     def terms(p: Array, loss: Array) -> tuple[Array, ...]:
         score = jnp.clip(steepness * (loss - pivot) + lift, _LEAST_SCORE, ceiling)
@@ -109,9 +112,9 @@ def _tilted(
     guess = newton_in_logs(steepness, divergence, second - first**2, radius)
     miss, noise = jnp.abs(divergence - radius), 4 * info.eps * (radius + size)
     # A probe far past the root says nothing of where the mass will lie.
-    near = divergence < 2 * radius + _OFF_CENTRE * noise
+    near = divergence < 2 * radius + _UNSURE * noise
     moved = jnp.where(near, pivot + (first - lift) / steepness, centre)
     off_centre = (jnp.abs(first) > _OFF_CENTRE * (radius + jnp.sqrt(radius))) & (moved != centre)
-    off_centre &= miss <= _OFF_CENTRE * noise
+    off_centre &= miss <= _UNSURE * noise
     guess, close = jnp.where(off_centre, steepness, guess), (miss <= noise) & ~off_centre
     return _Trial(pivot, lift - log_total, divergence, moved, guess, close), off_centre

@@ -70,47 +70,52 @@ class PhiAmbiguitySet(SmoothSet):
         self.phi = as_callable("phi", phi)
 
     def validate(self) -> list[Failure]:
-        return [*super().validate(), *GivenPhi(self.phi).failures(self.radius.dtype)]
+        return [*super().validate(), *self._given().failures()]
 
     def maximize(self, p: Array, loss: Array) -> SaddlePoint:
-        saddle, phi, info = super().maximize(p, loss), held(GivenPhi(self.phi)), jnp.finfo(p.dtype)
+        saddle, phi, info = super().maximize(p, loss), held(self._given()), jnp.finfo(p.dtype)
         # An overflow stops a ratio as a wall would, but leaves no finite slope behind it.
         ratio = lax.stop_gradient(jnp.where(p > 0, saddle.extra, 0).max())
         value, slope = jax.value_and_grad(phi.function)(ratio * (1 + _BEYOND))
-        overflows = ~jnp.isfinite(value) & (~jnp.isfinite(slope) | (finite(phi(ratio)) > info.max / 2))
-        overflows &= jnp.any((saddle.distribution > 0) & (loss < jnp.where(p > 0, loss, -jnp.inf).max()))
+        overflows = ~jnp.isfinite(slope) | (finite(phi(ratio)) > info.max / 2)
+        q, top = saddle.distribution, jnp.where(p > 0, loss, -jnp.inf).max()
+        overflows &= ~jnp.isfinite(value) & jnp.any((q > 0) & (loss < top))
         failure = overflows, Status.INVALID_INPUT, _OVERFLOWS, {"ratio": ratio}
         # Where phi is infinite at zero, no mass may underflow.
-        q = saddle.distribution
-        q = jnp.where(phi.bars_zero(ratio) & (p > 0) & (q == 0), info.tiny, q)
+        q = jnp.where((phi.at_zero == jnp.inf) & (p > 0) & (q == 0), info.tiny, q)
         return saddle._replace(distribution=q, failures=[failure, *saddle.failures])
 
+    def _given(self) -> GivenPhi:
+        return GivenPhi(self.phi, self.radius.dtype)
+
     def _terms(self, p: Array, ratio: Array) -> Array:
-        phi = GivenPhi(self.phi)
+        phi = self._given()
         values = jnp.vectorize(lambda ratio: phi.accurate(phi.off_the_wall(ratio)))(ratio)
         return p * jnp.where(p > 0, values, finite(values))
 
     def _sensitivity(self, p: Array, ratio: Array) -> Array:
-        phi = held(GivenPhi(self.phi))
-        slopes = finite(jnp.abs(jax.vmap(phi.slope)(ratio))) + rounding(p.dtype) * phi.unit(p[0])
-        # A ratio at a kink may round to its steeper side.
-        kink = jnp.where(phi.is_smooth(jnp.ones_like(p[0])), 0, phi.unit(p[0]))
+        phi = held(self._given())
+        slopes = finite(jnp.abs(jax.vmap(phi.slope)(ratio))) + rounding(p.dtype) * phi.unit
+        # A ratio at a kink at 1 has no slope of its own, but may round to either side.
+        kink = jnp.where(phi.kinked, phi.unit, 0)
         return self.radius + kink + jnp.sum(p * ratio * slopes)
 
     def _reaches(self, top_mass: Array, other_mass: Array) -> Bool[Array, ""]:
         """With an infinite radius only a wall is in the way, and not a pole or an overflow."""
-        ends = jnp.stack([jnp.minimum(1 / top_mass, _FARTHEST_WALL), 0 * top_mass + 1 / _FARTHEST_WALL])
+        ends = jnp.array(
+            [jnp.minimum(1 / top_mass, _FARTHEST_WALL), 1 / _FARTHEST_WALL], top_mass.dtype
+        )
         unwalled = jnp.isfinite(jax.vmap(self.phi)(ends)).all()
         unbounded = (self.radius == jnp.finfo(top_mass.dtype).max) & unwalled
         return unbounded | super()._reaches(top_mass, other_mass)
 
     def _is_pinned(self) -> Bool[Array, ""]:
-        """With a kink at 1 the slope in the radius is finite, and a flat phi leaves room to move."""
-        phi, one = held(GivenPhi(self.phi)), jnp.ones_like(self.radius)
-        return (self.radius == 0) & phi.is_smooth(one) & (phi.unit(one) > 0)
+        """With a kink at 1 the slope in the radius is finite, and a flat phi leaves room."""
+        phi = self._given()
+        return (self.radius == 0) & ~phi.kinked & (phi.unit > 0)
 
     def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, tuple]:
-        tilt, *found = search_ratios(GivenPhi(self.phi), p, loss, self.radius, whole, known)
+        tilt, *found = search_ratios(self._given(), p, loss, self.radius, whole, known)
         return tilt, tuple(found)
 
     def _optimum(self, p: Array, loss: Array, tilt: Tilt, found: tuple, known: Array) -> Optimum:
@@ -118,7 +123,7 @@ class PhiAmbiguitySet(SmoothSet):
         price = 1 / jnp.where(known, 1, tilt.steepness)
         best = Optimum(ratio, jnp.where(priced, price, 0), tilt.pivot - price * tilt.offset)
         # Any arrays that phi closes over become arguments.
-        phi = GivenPhi(eqx.filter_closure_convert(self.phi, jnp.ones((), p.dtype)))
+        phi = GivenPhi(eqx.filter_closure_convert(self.phi, jnp.ones((), p.dtype)), p.dtype)
         return with_slopes_of(follow, (phi, p, loss, self.radius, tilt, ratio, priced, known), best)
 
     def _audit(self, p: Array, loss: Array, best: Optimum, whole: Extent, found: tuple) -> Audit:

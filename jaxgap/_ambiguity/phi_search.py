@@ -44,7 +44,7 @@ def search_ratios(
     phi: GivenPhi, p: Array, loss: Array, radius: Array, whole: Extent, known: Array
 ) -> tuple[Tilt, Float[Array, " n"], Bool[Array, ""]]:
     """The optimal tilt and ratios, and whether the radius binds."""
-    info, unit = jnp.finfo(p.dtype), phi.unit(radius)
+    info, unit = jnp.finfo(p.dtype), phi.unit
 
     def level(tilt: Tilt) -> Array:
         level = jnp.where(tilt.offset == 0, tilt.pivot, tilt.pivot - tilt.offset / tilt.steepness)
@@ -69,7 +69,9 @@ def search_ratios(
         guess = newton_in_logs(steepness, over + radius, slope, radius)
         scale = jnp.sum(jnp.abs(p * ratio * jnp.where(give > 0, score + tilt.offset, 0)))
         # A divergence that stays level at the radius is followed to the jump that ends it.
-        close = (jnp.abs(over) <= 4 * info.eps * (radius + scale)) & (slope > 0)
+        close = (jnp.abs(over) <= jnp.fmin(4 * info.eps * (radius + scale), radius / 2)) & (
+            slope > 0
+        )
         return End(steepness, _Trial(ratio, tilt, over, guess, close)), over <= 0
 
     zero, at_top = jnp.zeros_like(radius), (loss == whole.top).astype(p.dtype) / whole.top_mass
@@ -107,7 +109,7 @@ def _normalise(
     at_top, ceiling = (loss == whole.top) & (p > 0), ratio_ceiling(p)
 
     def probe(offset: Array, _: Bracket) -> tuple[End, Array]:
-        ratio = invert_slope(phi, score + offset, ceiling, phi.tangent(offset))
+        ratio = invert_slope(phi, score + offset, ceiling)
         # Summed as changes, so that points which stay put add no rounding.
         change, give = p * (ratio - 1), p * _give(phi, p, ratio)
         terms = change, jnp.where(give > 0, p * ratio, jnp.abs(change)), give
@@ -144,7 +146,7 @@ def is_inside(p: Array, ratio: Array) -> Array:
 
 def _give(phi: GivenPhi, p: Array, ratio: Array) -> Array:
     """The slope of each ratio in its score: zero at a bound, or at a kink at 1."""
-    inside = is_inside(p, ratio) & ((ratio != 1) | phi.is_smooth(jnp.ones((), p.dtype)))
+    inside = is_inside(p, ratio) & ((ratio != 1) | ~phi.kinked)
     curvature = jax.vmap(phi.curvature)(jnp.where(inside, ratio, 1))
     return jnp.where(inside & (curvature > 0), 1 / curvature, 0)
 

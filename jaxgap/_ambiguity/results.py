@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32, PyTree
 
 from jaxgap._core.status import Check, Status
 
-# One way to fail: whether it did, the status, the message, and the numbers that it is formatted with.
+# One way to fail: whether it did, the status, the message, and the numbers that go in it.
 Failure = tuple[Bool[Array, ""], Status, str, dict[str, Array]] | Check
 
 

@@ -71,7 +71,7 @@ class SmoothSet(AmbiguitySet):
 
     @abc.abstractmethod
     def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, PyTree]:
-        """The optimal scores, and anything that `_optimum` needs. It may stop at once if `known`."""
+        """The optimal scores, and what else `_optimum` needs. It may stop at once if `known`."""
 
     @abc.abstractmethod
     def _optimum(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
@@ -92,8 +92,8 @@ class SmoothSet(AmbiguitySet):
         return self.radius == 0
 
     def _sensitivity(self, p: Array, ratio: Array) -> Float[Array, ""]:
-        """A bound on `sum(abs(q * phi'(ratio)))` in the set."""
-        return self.radius + jnp.sqrt(self.radius) + rounding(p.dtype)
+        """About the most that `sum(abs(q * phi'(ratio)))` is in the set."""
+        return 4 * self.radius + jnp.sqrt(self.radius) + rounding(p.dtype)
 
     def reachable(self, p: Array) -> Bool[Array, " n"]:
         return p > 0
@@ -119,7 +119,11 @@ class SmoothSet(AmbiguitySet):
         scale = ball._sensitivity(fixed[0], fixed[2].ratio)
         spent = meets_radius(audit.divergence - ball.radius, scale, best.multiplier, audit.size)
         leapt = saturated & (other_mass > 0) & (whole.top_mass <= info.tiny)
-        faint = jnp.where(known, leapt & (ball.radius < info.max), audit.faint_worth > rounding(p.dtype) * audit.size)
+        faint = jnp.where(
+            known,
+            leapt & (ball.radius < info.max),
+            audit.faint_worth > rounding(p.dtype) * audit.size,
+        )
         q, failures = p * best.ratio, [_faint_failure(faint, p.dtype)]
         return SaddlePoint(q, best.multiplier, best.level, best.ratio, known | spent, failures)
 

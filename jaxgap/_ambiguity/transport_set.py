@@ -30,7 +30,7 @@ _EMPTY = (
 
 # Sums of up to this many masses are accurate however they are ordered.
 _FEW_TERMS = 32
-# Masses are added as integers in units of this power of two, which leaves int32 room for a sum of 1.
+# Masses are added as integers with this many bits, which leaves int32 room for a sum of one.
 _FIXED_BITS = 30
 
 
