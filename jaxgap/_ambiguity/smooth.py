@@ -1,23 +1,36 @@
 """What the phi-divergence balls share: their Lagrangian, its extremes, and how its saddle moves.
 
-At the optimum the ratio `w = q / p` has `phi'(w) = score`, with a score that is affine in the loss.
+At the optimum the ratio `w = q / p` has `phi'(w) = score`, with a score that is affine in the loss
+(Ben-Tal, den Hertog, De Waegenaere, Melenberg and Rennen, 2013).
 """
 
 import abc
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxgap._ambiguity.base import ROUNDINGS, AmbiguitySet, Distance, Losses, Solution, held
-from jaxgap._core.envelope import envelope
+from jaxgap._ambiguity.base import AmbiguitySet, Measurement
+from jaxgap._ambiguity.digits import USE_FLOAT64
+from jaxgap._ambiguity.duality import held, meets_radius, radius_term
+from jaxgap._ambiguity.extent import Extent, extent
+from jaxgap._ambiguity.results import Failure, SaddlePoint
+from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Status
 from jaxgap._core.sweep import sweep
+
+# A step of Newton's method changes the logarithm of the steepness by at most this.
+_LONGEST_STEP = 8
+# A variance under this share of the mean square is too rough even for a first guess.
+_LEAST_VARIANCE = 2.0**-12
+
+_FAINT = (
+    "The answer depends on points whose share of `nominal` is under {least:.2g}, the least float. "
+    "Give them a weight of zero to leave them out, or " + USE_FLOAT64
+)
 
 
 class Tilt(NamedTuple):
@@ -28,150 +41,143 @@ class Tilt(NamedTuple):
     offset: Float[Array, ""]
 
 
-class Summary(NamedTuple):
-    """The losses of the points that have mass and lie above a threshold. Masses are of the whole.
-
-    Their mean is `mean + remainder`, which keeps its digits however small the deviation.
-    """
-
-    mass: Float[Array, ""]
-    dropped: Float[Array, ""]
-    lowest: Float[Array, ""]
-    top: Float[Array, ""]
-    top_mass: Float[Array, ""]
-    other_mass: Float[Array, ""]
-    mean: Float[Array, ""]
-    remainder: Float[Array, ""]
-    deviation: Float[Array, ""]
-
-
-class Problem(NamedTuple):
-    """What a search works on. It may stop at once where the answer is `known` to be an extreme."""
-
-    p: Float[Array, " n"]
-    loss: Float[Array, " n"]
-    radius: Float[Array, ""]
-    whole: Summary
-    known: Bool[Array, ""]
-
-
-class _Saddle(NamedTuple):
-    """The ratios, and the multipliers of the total mass and of the radius."""
+class Optimum(NamedTuple):
+    """The ratios, and the duals of the radius and of the total mass."""
 
     ratio: Float[Array, " n"]
-    level: Float[Array, ""]
     multiplier: Float[Array, ""]
+    level: Float[Array, ""]
+
+
+class Audit(NamedTuple):
+    """An answer's divergence, the size of its value, and the part of that owed to faint weights.
+
+    A weight is faint if it is the least float, and so may stand for any smaller one.
+    """
+
+    divergence: Float[Array, ""]
+    size: Float[Array, ""]
+    faint_worth: Float[Array, ""]
 
 
 class SmoothSet(AmbiguitySet):
     """The distributions on the nominal's support with `sum(p * phi(q / p)) <= radius`."""
 
-    radius: eqx.AbstractVar[Float[Array, "*batch"]]
+    motion: ClassVar = "differentiable"
 
     @abc.abstractmethod
-    def _phi(self, ratio: Array) -> Array:
-        """phi, with a value and a slope of zero at 1, and no NaN at 0."""
+    def _terms(self, p: Array, ratio: Array) -> Array:
+        """`p * phi(ratio)`, for a phi whose value and slope at 1 are zero."""
 
     @abc.abstractmethod
-    def _search(self, problem: Problem) -> tuple[Tilt, Any]:
-        """The optimal scores, and anything that `_ratio` needs besides."""
+    def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, PyTree]:
+        """The optimal scores, and what else `_optimum` needs. It may stop at once if `known`."""
 
     @abc.abstractmethod
-    def _ratio(self, score: Array, p: Array, found: Any) -> Array:
-        """The ratios for the optimal scores, differentiably. They stay finite where `p` is zero."""
+    def _optimum(self, p: Array, loss: Array, tilt: Tilt, found: PyTree, known: Array) -> Optimum:
+        """The search's answer, with its derivatives. It stays finite where `p` is zero."""
 
-    def _maximise(self, p: Array, losses: Losses) -> Solution:
-        def lagrangian(saddle: _Saddle) -> Array:
-            q = p * saddle.ratio
-            infinite = saddle.multiplier == jnp.inf
-            unspent = self.radius - jnp.sum(p * self._phi(saddle.ratio))
-            # Two huge factors make an infinite slope that a zero cotangent does not turn to NaN.
-            huge = jnp.where(infinite, jnp.finfo(p.dtype).max, 0)
-            return jnp.sum(q * losses.values) + slope_only(
-                saddle.level * (1 - q.sum())
-                + jnp.where(infinite, 0, saddle.multiplier) * unspent
-                + huge * jnp.where(infinite, huge * self.radius, 0)
-            )
+    @abc.abstractmethod
+    def _audit(self, p: Array, loss: Array, best: Optimum, whole: Extent, found: PyTree) -> Audit:
+        """What it takes to check an answer."""
 
-        value, saddle = envelope(
-            lagrangian, lambda: self._saddle(p, losses.values), "differentiable"
-        )
-        return Solution(value, p * saddle.ratio, saddle.multiplier)
+    def _reaches(self, top_mass: Array, other_mass: Array) -> Bool[Array, ""]:
+        """Whether the set holds the distribution that has all its mass on the highest loss."""
+        ratios = jnp.stack([1 + other_mass / top_mass, jnp.zeros_like(top_mass)])
+        spent = self._terms(jnp.stack([top_mass, other_mass]), ratios)
+        return self.radius >= spent[0] + spent[1]
 
-    def _saddle(self, p: Array, loss: Array) -> _Saddle:
-        whole = summarise(*lax.stop_gradient((p, loss)))
+    def _is_pinned(self) -> Bool[Array, ""]:
+        """Whether the set holds the nominal alone, and its slope in the radius is infinite."""
+        return self.radius == 0
+
+    def _sensitivity(self, p: Array, ratio: Array) -> Float[Array, ""]:
+        """About the most that `sum(abs(q * phi'(ratio)))` is in the set."""
+        return 4 * self.radius + jnp.sqrt(self.radius) + rounding(p.dtype)
+
+    def reachable(self, p: Array) -> Bool[Array, " n"]:
+        return p > 0
+
+    def maximize(self, p: Array, loss: Array) -> SaddlePoint:
+        whole = extent(*lax.stop_gradient((p, loss)), massless_too=False)
         top, other_mass, at_top = whole.top, whole.other_mass, loss == whole.top
         top_mass = whole.top_mass + slope_only(jnp.where(at_top, p, 0).sum())
-        # The divergence of the distribution that has all its mass on the highest loss.
-        phi = self._phi(jnp.stack([1 + other_mass / top_mass, jnp.zeros_like(top)]))
-        saturated = (other_mass == 0) | (self.radius >= top_mass * phi[0] + other_mass * phi[1])
-        known = saturated | (self.radius == 0)
+        saturated = (other_mass == 0) | held(self)._reaches(whole.top_mass, other_mass)
+        known = saturated | self._is_pinned()
 
-        tilt, found = held(held(self)._search(held(Problem(p, loss, self.radius, whole, known))))
+        tilt, found = held(held(self)._search(*lax.stop_gradient((p, loss)), whole, known))
         tilt = optax.tree.where(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
-        extreme = _Saddle(
+        extreme = Optimum(
             jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1),
-            top,
             jnp.where(saturated, 0, top + jnp.inf),
+            jnp.where(saturated, top, whole.mean),
         )
-        return optax.tree.where(known, extreme, self._follow(p, loss, tilt, found, known))
+        best = optax.tree.where(known, extreme, self._optimum(p, loss, tilt, found, known))
 
-    def _follow(self, p: Array, loss: Array, tilt: Tilt, found: Any, known: Array) -> _Saddle:
-        """The search's answer, with the derivatives of the root of the two constraints."""
+        ball, *fixed = held((self, p, loss, best))
+        audit, info = ball._audit(*fixed, whole, found), jnp.finfo(p.dtype)
+        scale = ball._sensitivity(fixed[0], fixed[2].ratio)
+        spent = meets_radius(audit.divergence - ball.radius, scale, best.multiplier, audit.size)
+        leapt = saturated & (other_mass > 0) & (whole.top_mass <= info.tiny)
+        faint = jnp.where(
+            known,
+            leapt & (ball.radius < info.max),
+            audit.faint_worth > rounding(p.dtype) * audit.size,
+        )
+        q, failures = p * best.ratio, [_faint_failure(faint, p.dtype)]
+        return SaddlePoint(q, best.multiplier, best.level, best.ratio, known | spent, failures)
 
-        def ratio(stretch: Array, shift: Array) -> Array:
-            score = (loss - tilt.pivot) * (tilt.steepness * (1 + stretch)) + (tilt.offset + shift)
-            return self._ratio(score, p, found)
+    def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        ratio, level, multiplier = saddle.extra, saddle.level, saddle.multiplier
+        assert multiplier is not None
+        # The slope in a weight of zero may be huge, but if it overflowed it would spoil the others.
+        most = jnp.finfo(p.dtype).max / massless_ceiling(p.dtype) ** 2
+        gain = jnp.where(p > 0, loss - level, jnp.clip(loss - level, -most, most))
+        gain = lax.stop_gradient(gain) + slope_only(loss - level)
+        spent = self._terms(p, jnp.where(multiplier > 0, ratio, 1)).sum()
+        return level + jnp.sum(p * ratio * gain) + radius_term(multiplier, self.radius, spent)
 
-        def excess(change: tuple[Array, Array]) -> tuple[Array, Array]:
-            w = ratio(*change)
-            return optax.tree.where(
-                known, change, (jnp.sum(p * self._phi(w)) - self.radius, jnp.sum(p * w) - 1)
-            )
+    def measure(self, p: Array, q: Array) -> Measurement:
+        info = jnp.finfo(p.dtype)
 
-        zero = jnp.zeros_like(tilt.offset)
-        stretch, shift = lax.custom_root(excess, (zero, zero), lambda _, root: root, _solve_pair)
-        multiplier = 1 / jnp.where(known, 1, tilt.steepness * (1 + stretch))
-        level = tilt.pivot - multiplier * (tilt.offset + shift)
-        return _Saddle(ratio(stretch, shift), level, multiplier)
+        def terms(p: Array, q: Array) -> tuple[Array, Array]:
+            spent = self._terms(p, ratio_of(p, q))
+            return jnp.where((p == 0) & (q > 0), jnp.inf, spent), jnp.where(p == info.tiny, q, 0)
 
-    def _measure(self, p: Array, q: Array) -> Distance:
-        total = jnp.sum(p * self._phi(jnp.where(p > 0, q, 1) / jnp.where(p > 0, p, 1)))
-        rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
-        limit = self.radius + rounding * (self.radius + jnp.sqrt(self.radius) + rounding)
-        return Distance(jnp.where(jnp.any((p == 0) & (q > 0)), jnp.inf, total), limit)
+        total, faint_mass = sweep("sum sum", terms, p, q)
+        failure = _faint_failure((faint_mass > info.eps) & (total < jnp.inf), p.dtype)
+        total += slope_only(jnp.where(total < jnp.inf, terms(p, q)[0], 0).sum())
+        return total, self._sensitivity(p, ratio_of(p, q)), [failure]
 
 
-def summarise(p: Array, loss: Array, threshold: Array | float = -jnp.inf) -> Summary:
-    def extent(p: Array, loss: Array) -> tuple[Array, ...]:
-        kept = (p > 0) & (loss > threshold)
-        ends = jnp.where(kept, loss, jnp.inf), jnp.where(kept, loss, -jnp.inf)
-        return jnp.where(kept, p, 0), jnp.where(kept, 0, p), jnp.where(kept, p * loss, 0), *ends
+def _faint_failure(failed: Array, dtype: jnp.dtype) -> Failure:
+    return failed, Status.INVALID_INPUT, _FAINT.format(least=jnp.finfo(dtype).tiny), {}
 
-    mass, dropped, total, lowest, top = sweep("sum sum sum min max", extent, p, loss)
-    mean, info = total / mass, jnp.finfo(p.dtype)
-    # In this unit no square overflows or underflows, whatever the scale of the losses.
-    unit = jnp.maximum(top - mean, jnp.maximum(info.eps * jnp.abs(mean), info.tiny))
 
-    def spread(p: Array, loss: Array) -> tuple[Array, ...]:
-        step = jnp.where((p > 0) & (loss > threshold), loss - mean, 0) * (1 / unit)
-        return p * step, p * step * step, jnp.where(loss == top, p, 0), jnp.where(loss == top, 0, p)
+def scores(loss: Array, tilt: Tilt, stretch: Array, shift: Array) -> Array:
+    """The scores of a changed tilt. They are kept finite, since they multiply zero slopes."""
+    most = jnp.finfo(loss.dtype).max / 4
+    rise = jnp.clip((loss - tilt.pivot) * tilt.steepness, -most, most)
+    return rise * (1 + stretch) + (tilt.offset + shift)
 
-    first, second, top_mass, other_mass = sweep("sum sum sum sum", spread, p, loss)
-    deviation = unit * jnp.sqrt(second / mass - (first / mass) ** 2)
-    remainder = unit * first / mass
-    return Summary(mass, dropped, lowest, top, top_mass, other_mass, mean, remainder, deviation)
+
+def ratio_of(p: Array, q: Array) -> Array:
+    return jnp.where(p > 0, q, 1) / jnp.where(p > 0, p, 1)
+
+
+def massless_ceiling(dtype: jnp.dtype) -> float:
+    """The most that the ratio may be at a point without mass, where only its slope counts."""
+    return float(jnp.finfo(dtype).max) ** 0.25
+
+
+def rough_deviation(whole: Extent) -> Float[Array, ""]:
+    """The standard deviation, or the range if its square is lost to rounding or overflow."""
+    variance = whole.mean_square - whole.mean**2
+    usable = variance > _LEAST_VARIANCE * whole.mean_square
+    return jnp.where(usable, jnp.sqrt(variance), whole.top - whole.lowest)
 
 
 def newton_in_logs(steepness: Array, divergence: Array, slope: Array, radius: Array) -> Array:
     """The next steepness, from the divergence's `slope` in its logarithm. Exact for a power law."""
-    return steepness * jnp.exp(jnp.clip(jnp.log(radius / divergence) * divergence / slope, -8, 8))
-
-
-def _solve_pair(linear: Callable, target: tuple[Array, Array]) -> tuple[Array, Array]:
-    one, zero = jax.tree.map(lambda fill: jnp.full_like(target[0], fill), (1, 0))
-    (a, c), (b, d) = linear((one, zero)), linear((zero, one))
-    determinant = a * d - b * c
-    return (d * target[0] - b * target[1]) / determinant, (
-        a * target[1] - c * target[0]
-    ) / determinant
+    step = jnp.log(radius / divergence) * divergence / slope
+    return steepness * jnp.exp(jnp.clip(step, -_LONGEST_STEP, _LONGEST_STEP))

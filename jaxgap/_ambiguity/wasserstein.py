@@ -1,19 +1,25 @@
 """Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
 
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
+from numpy.typing import ArrayLike
 
-from jaxgap._ambiguity.base import ROUNDINGS, Distance, as_nominal, held
-from jaxgap._ambiguity.budget import Rows, take
+from jaxgap._ambiguity.base import Measurement, as_nominal
+from jaxgap._ambiguity.budget import Indices, Rows
+from jaxgap._ambiguity.cost_table import CostTableSet, as_table, table_axes
+from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.results import Failure
+from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
 from jaxgap._core.inputs import as_floats, as_points
 from jaxgap._core.labels import check_label_order
-from jaxgap._core.status import Check, Status
+from jaxgap._core.numerics import finite
+from jaxgap._core.status import Status
 from jaxgap._costs.costs import CostModel, Quadratic, as_callable, pair_cost
 from jaxgap._costs.pricing import check_scale, paired_costs
 
@@ -21,7 +27,7 @@ from jaxgap._costs.pricing import check_scale, paired_costs
 _MOST_CELLS = 2**28
 
 
-class WassersteinAmbiguitySet(TransportSet):
+class WassersteinAmbiguitySet(CostTableSet):
     r"""The distributions that the nominal reaches at a transport cost of at most `radius`.
 
     The worst case is the maximum of $\sum_{ij} P_{ij} \ell_j$ over plans $P \ge 0$ with row sums
@@ -32,6 +38,10 @@ class WassersteinAmbiguitySet(TransportSet):
         nominal: Weights or counts $p$, of shape `(..., n)`. None is uniform.
         cost: $C$, of shape `(..., n, m)`, for losses of shape `(..., m)`. `+inf` forbids a move.
         radius: The budget. The set is empty if even the cheapest moves cost more.
+
+    Raises:
+        TypeError: If `cost` is a function.
+        ValueError: If shapes or labels disagree, or the costs do not fit in a float.
 
     Examples:
         >>> ball = jg.WassersteinAmbiguitySet([1, 1], [[0, 1, 2], [1, 0, 1]], radius=0.25)
@@ -44,16 +54,22 @@ class WassersteinAmbiguitySet(TransportSet):
     cost: Float[Array, "*batch n m"]
     radius: Float[Array, "*batch"]
 
-    def __init__(self, nominal: Any, cost: Any, radius: Any) -> None:
+    core_axes: ClassVar = {"nominal": "source", **table_axes("source support")}
+
+    def __init__(self, nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike) -> None:
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
         self.nominal, self._labels = as_nominal(nominal, (cost, -1))
-        self.cost, self.radius = as_floats("cost", cost), as_floats("radius", radius)
+        self.cost, self.radius, self._cost_rest, self._radius_rest = as_table(cost, radius)
 
     @staticmethod
     def from_points(
-        nominal: Any, points: Any, cost: CostModel, radius: Any, targets: Any = None
+        nominal: ArrayLike | None,
+        points: ArrayLike,
+        cost: CostModel,
+        radius: ArrayLike,
+        targets: ArrayLike | None = None,
     ) -> "PointSet":
         """The same set with `C[i, j] = cost(points[i], targets[j])`, which is never stored.
 
@@ -65,6 +81,10 @@ class WassersteinAmbiguitySet(TransportSet):
             cost: Any cost model, or a function of two points.
             radius: The budget.
             targets: Where mass may go, of shape `(..., m, e)`. The default is `points`.
+
+        Raises:
+            TypeError: If `cost` is not callable.
+            ValueError: If shapes or labels disagree.
 
         Examples:
             >>> distance = lambda x, y: jnp.abs(x - y).sum()
@@ -88,7 +108,9 @@ class WassersteinAmbiguitySet(TransportSet):
         )
 
     @staticmethod
-    def from_candidates(nominal: Any, cost: Any, radius: Any) -> "CandidateSet":
+    def from_candidates(
+        nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike
+    ) -> "CandidateSet":
         """The set in which each of `n` samples may move only to `k` candidates of its own.
 
         Losses and distributions have shape `(..., n, k)`. Make the sample itself a candidate at
@@ -99,6 +121,9 @@ class WassersteinAmbiguitySet(TransportSet):
             cost: What each candidate costs, of shape `(..., n, k)`.
             radius: The budget.
 
+        Raises:
+            ValueError: If shapes or labels disagree, or the costs do not fit in a float.
+
         Examples:
             >>> ball = jg.WassersteinAmbiguitySet.from_candidates(None, [[0, 1], [0, 1]], 0.25)
             >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
@@ -106,18 +131,13 @@ class WassersteinAmbiguitySet(TransportSet):
         """
         check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
         nominal, labels = as_nominal(nominal, (cost, 0))
+        table, budget, cost_rest, radius_rest = as_table(cost, radius)
         return CandidateSet(
-            nominal, as_floats("cost", cost), as_floats("radius", radius), _labels=labels
+            nominal, table, budget, _labels=labels, _cost_rest=cost_rest, _radius_rest=radius_rest
         )
 
-    def _size(self, loss: Array) -> int:
-        return len(self.cost)
-
     def _rows(self, loss: Array) -> Rows:
-        return Rows(lambda indices: (self.cost[indices], loss[None]), len(loss))
-
-    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        return take(self.cost, column)
+        return Rows(lambda indices: (self._table(indices), loss[None]), len(loss))
 
     def _matrices(self, debiased: bool) -> list[Array]:
         if debiased and len(set(self.cost.shape)) > 1:
@@ -138,7 +158,7 @@ class PointSet(TransportSet):
     targets: Float[Array, "*batch m e"] | None
 
     @property
-    def _axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def core_axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
         source = "support" if self.targets is None else "source"
         return {"nominal": source, "points": f"{source} d", "targets": "support e", "radius": ""}
 
@@ -146,13 +166,12 @@ class PointSet(TransportSet):
     def _targets(self) -> Array:
         return self.points if self.targets is None else self.targets
 
-    def _checked(self) -> tuple[Self, list[Check]]:
-        ball, checks = super()._checked()
+    def validate(self) -> list[Failure]:
         # Here the distance between the two sides counts too.
         x, y = self.points, self._targets
         x, y = [jnp.concatenate([x, y])] * 2 if x.shape[1] == y.shape[1] else (x, y)
         real_x, real_y = (jnp.isfinite(side).all(axis=1) for side in (x, y))
-        return ball, [*checks, check_scale(x, real_x, y, real_y)]
+        return [*super().validate(), check_scale(x, real_x, y, real_y)]
 
     def _costs(self, x: Array, y: Array) -> Array:
         """By the model's own formula: a matrix product would not put a point at 0 from itself."""
@@ -163,11 +182,8 @@ class PointSet(TransportSet):
         )
         return jax.vmap(jax.vmap(partial(pair_cost, self.cost), 1), 1)(*pairs).astype(x.dtype)
 
-    def _size(self, loss: Array) -> int:
-        return len(self.points)
-
     def _rows(self, loss: Array) -> Rows:
-        def load(indices: Any) -> tuple[Array, Array]:
+        def load(indices: Indices) -> tuple[Array, Array]:
             return self._costs(self.points[indices], self._targets), loss[None]
 
         # Computed costs gain little from a cache, and small blocks are mostly overhead. Only a
@@ -197,24 +213,24 @@ class PointSet(TransportSet):
         return [jax.lax.map(lambda a, b=b: self._costs(a[None], b)[0], a) for a, b in sides]
 
 
-class CandidateSet(TransportSet):
+class CandidateSet(CostTableSet):
     """What `WassersteinAmbiguitySet.from_candidates` makes."""
 
     nominal: Float[Array, "*batch n"] | None
     cost: Float[Array, "*batch n k"]
     radius: Float[Array, "*batch"]
 
-    _axes: ClassVar = {"nominal": "sample", "cost": "sample candidate", "radius": ""}
-    _loss_axes: ClassVar = "sample candidate"
+    core_axes: ClassVar = {
+        "nominal": "sample",
+        "loss": "sample candidate",
+        **table_axes("sample candidate"),
+    }
 
-    def _counted(self, loss: Array) -> Bool[Array, "n k"]:
-        return self.cost != jnp.inf
+    def reachable(self, p: Array) -> Bool[Array, "n k"]:
+        return (self.cost != jnp.inf) & (p > 0)[:, None]
 
     def _rows(self, loss: Array) -> Rows:
-        return Rows(lambda indices: (self.cost[indices], loss[indices]), loss.shape[1])
-
-    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        return take(self.cost, column)
+        return Rows(lambda indices: (self._table(indices), loss[indices]), loss.shape[1])
 
     def _matrices(self, debiased: bool) -> list[Array]:
         if debiased:
@@ -223,12 +239,13 @@ class CandidateSet(TransportSet):
             )
         return [self.cost]
 
-    def _measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Distance:
+    def measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Measurement:
         """`q` is its own plan, as long as every sample keeps its mass."""
         (cost,) = self._matrices(epsilon is not None)
-        rounding = ROUNDINGS * jnp.finfo(p.dtype).eps
-        kept = jnp.all(jnp.abs(q.sum(axis=1) - p) <= rounding * p)
-        paid = q * jnp.where((q == 0) & (cost == jnp.inf), 0, cost)
-        limit = self.radius + rounding * jnp.sum(jnp.abs(paid), where=jnp.isfinite(paid))
-        check = Check(~jnp.all(paid > -jnp.inf), Status.INVALID_INPUT, BAD_COST)
-        return Distance(jnp.where(kept, paid.sum(), jnp.inf), limit, (check,))
+        kept = jnp.all(
+            jnp.abs(q.sum(axis=1) - p)
+            <= rounding(p.dtype) * p + jnp.finfo(p.dtype).tiny * cost.shape[1]
+        )
+        paid = q * jnp.where((q == 0) & ((cost == jnp.inf) | (p == 0)[:, None]), 0, cost)
+        failure = ~jnp.all(paid > -jnp.inf), Status.INVALID_INPUT, BAD_COST, {}
+        return jnp.where(kept, paid.sum(), jnp.inf), jnp.abs(finite(paid)).sum(), [failure]
