@@ -12,9 +12,17 @@ from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
 from jaxgap._core.status import SolveError, Status
-from jaxgap._costs.costs import BilinearCost, DiagonalCost, LinearCost, MahalanobisCost
+from jaxgap._costs.base import AbstractCost, AbstractLinearCost
+from jaxgap._costs.bilinear import BilinearCost
+from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.linear import LinearCost
+from jaxgap._costs.mahalanobis import MahalanobisCost
+from jaxgap._costs.metrics import project_metric
+from jaxgap._costs.storage import load, save
+from jaxgap._data.flows import Flows
+from jaxgap._data.observation import AbstractObservation
 from jaxgap._data.pairs import Pairs
-from jaxgap._data.tables import Coupling, Flows
+from jaxgap._data.tables import Coupling
 from jaxgap._fit.fit import fit, fit_path
 from jaxgap._fit.predict import predict
 from jaxgap._fit.result import Fit
@@ -24,13 +32,16 @@ from jaxgap._losses.gap import make_gap_loss, make_optimal_value
 from jaxgap._losses.host import host_solver
 from jaxgap._losses.regularizers import Regularizer
 from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
-from jaxgap._optimize.constraints import project_metric, reference_projection
+from jaxgap._optimize.constraints import reference_projection
 from jaxgap._optimize.minimize import Minimum, minimize
 from jaxgap._solvers.assignment.assign import Assignment, assign, linear_sum_assignment
 from jaxgap._solvers.transport.transport import Transport, transport
 
 __all__ = [
     "AbstractAmbiguitySet",
+    "AbstractCost",
+    "AbstractLinearCost",
+    "AbstractObservation",
     "AmbiguitySet",
     "Assignment",
     "BilinearCost",
@@ -65,6 +76,7 @@ __all__ = [
     "gap_curve",
     "host_solver",
     "linear_sum_assignment",
+    "load",
     "make_gap_loss",
     "make_optimal_value",
     "minimize",
@@ -73,6 +85,7 @@ __all__ = [
     "project_metric",
     "reference_projection",
     "relative_gap",
+    "save",
     "stability",
     "standard_errors",
     "transport",

@@ -15,8 +15,7 @@ from jaxtyping import Array
 from jaxgap import datasets, plot
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._costs.costs import DiagonalCost
-from jaxgap._costs.pricing import cost_matrix
+from jaxgap._costs.diagonal import DiagonalCost
 from jaxgap._data.pairs import Pairs
 from jaxgap._solvers.assignment.match import match
 
@@ -65,7 +64,7 @@ class Sample:
 @jax.jit
 def _pairing(x: Array, y: Array, theta: Array, n: Array) -> Array:
     # Centring each cloud changes no pairing, and keeps more digits.
-    costs = cost_matrix(DiagonalCost(jnp.array([theta, 1])), x - x.mean(0), y - y.mean(0))
+    costs = DiagonalCost(jnp.array([theta, 1])).pairwise(x - x.mean(0), y - y.mean(0))
     return match(DoubleWord(costs), jnp.arange(len(x)) < n, jnp.arange(len(y)) < n).columns
 
 

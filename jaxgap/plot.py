@@ -11,7 +11,7 @@ import numpy as np
 from jaxgap._ambiguity.base import WorstCase
 from jaxgap._analysis.curve import GapCurve
 from jaxgap._core.inputs import as_numbers
-from jaxgap._costs.costs import BilinearCost, DiagonalCost, MahalanobisCost, Quadratic
+from jaxgap._costs.quadratic import AbstractQuadraticCost
 from jaxgap._fit.result import Fit
 from jaxgap._optimize.minimize import Minimum
 
@@ -109,7 +109,7 @@ def history(result: Fit | Minimum, *, ax: "Axes | None" = None, **style: Any) ->
     return ax
 
 
-def metric(cost: Quadratic, names: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+def metric(cost: AbstractQuadraticCost, names: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     """A diagonal metric as bars; a full metric or a bilinear cost as a heat map.
 
     Args:
@@ -121,17 +121,17 @@ def metric(cost: Quadratic, names: Any = None, *, ax: "Axes | None" = None) -> "
         >>> [float(bar.get_height()) for bar in jg.plot.metric(jg.DiagonalCost([2, 1])).patches]
         [2.0, 1.0]
     """
-    if not isinstance(cost, DiagonalCost | MahalanobisCost | BilinearCost):
+    if not isinstance(cost, AbstractQuadraticCost):
         raise TypeError(f"`cost` must hold a metric or a matrix, but is a {type(cost).__name__}.")
-    values = np.asarray(cost.weights if isinstance(cost, DiagonalCost) else cost.matrix)
+    values = np.asarray(cost.parameters)
     if names is not None and set(values.shape) != {len(names)}:
         raise ValueError(f"There are {len(names)} `names`, but the cost has shape {values.shape}.")
     ax = _axes(ax)
-    if isinstance(cost, DiagonalCost):
+    if values.ndim == 1:
         ax.bar(np.arange(len(values)), values)
         ax.set(xlabel="coordinate", ylabel="weight")
     else:
-        values = (values + values.T) / 2 if isinstance(cost, MahalanobisCost) else values
+        values = (values + values.T) / 2 if cost.symmetric else values
         reach = np.abs(values).max()
         ax.figure.colorbar(ax.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach), ax=ax)
     ax.locator_params("x" if values.ndim == 1 else "both", integer=True)

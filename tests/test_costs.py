@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 import jaxgap as jg
-from jaxgap._costs.pricing import cost_matrix, mean_costs
 from tests.matchings import metric_costs
 
 RNG = np.random.default_rng(0)
@@ -25,11 +24,11 @@ MATRIX = RNG.normal(size=(3, 3))
         ),
     ],
 )
-def test_a_pair_the_matrix_and_its_means_follow_the_formula(cost, expected):
+def test_a_pair_and_the_matrix_follow_the_formula(cost, expected):
     np.testing.assert_allclose(cost(X[1], Y[2]), expected[1, 2], atol=1e-5)
-    np.testing.assert_allclose(jax.jit(cost_matrix)(cost, X, Y), expected, atol=2e-5)
-    means = jax.jit(mean_costs)(cost, X, Y, np.full(300, 1 / 300))
-    np.testing.assert_allclose(means, expected.mean(axis=1), atol=2e-5)
+    np.testing.assert_allclose(jax.jit(type(cost).pairwise)(cost, X, Y), expected, atol=2e-5)
+    saving, _ = jax.jit(jg.Pairs.saving)(jg.Pairs(X, Y), cost)
+    np.testing.assert_allclose(saving, expected.mean() - np.diag(expected).mean(), atol=2e-5)
 
 
 def test_pairs_take_tables_and_share_axes():
@@ -39,10 +38,10 @@ def test_pairs_take_tables_and_share_axes():
     assert pairs.x[4].tolist() == [[30, 1], [40, 0]]
 
 
-def test_a_thinned_group_holds_distinct_real_pairs():
+def test_a_sampled_group_holds_distinct_real_pairs():
     for real in (3, 40):
         mask = np.isin(np.arange(100), RNG.choice(100, real, replace=False))
-        thin = jg.Pairs(np.arange(100), np.arange(100), mask).thinned(10)
+        thin = jg.Pairs(np.arange(100), np.arange(100), mask).sample(10)
         kept = np.asarray(thin.x[thin.mask, 0], int)
         assert len(set(kept)) == min(real, 10) and mask[kept].all()
 

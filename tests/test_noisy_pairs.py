@@ -8,7 +8,8 @@ import pytest
 from scipy.optimize import minimize
 
 import jaxgap as jg
-from jaxgap._fit import design, features
+from jaxgap._fit import features
+from jaxgap._fit.likelihood import Poisson, Swap
 from tests.tables import noisy_pairs
 
 MATRIX = np.array([[1.0, 0.4], [0.4, 0.6]])
@@ -78,28 +79,26 @@ def test_a_feature_that_every_match_respects_runs_to_infinity():
             jg.fit(start, pairs, epsilon=1.0)
 
 
-def test_every_form_of_the_features_gives_the_same_sums(monkeypatch):
+@pytest.mark.parametrize("loss", [Poisson, Swap])
+def test_every_form_of_the_features_gives_the_same_sums(monkeypatch, loss):
     rng = np.random.default_rng(0)
     pairs, cost = noisy_pairs(rng, (2, 7), MATRIX), jg.MahalanobisCost(np.eye(2))
-    cells = jnp.asarray(rng.random((2, 7, 7)) > 0.2)
-    weights = jnp.asarray(rng.random(cells.shape) * cells)
+    likelihood = loss.of(
+        pairs, jnp.asarray(rng.random((2, 7, 7)) > 0.2) | np.eye(7, dtype=bool)[None]
+    )
+    weights = jnp.asarray(rng.random((2, 7, 7))) * likelihood.cells
 
-    table = jg.Coupling(pairs.x, pairs.y, np.eye(7))
+    def measure():
+        found = features.features_of(cost, pairs, likelihood)
+        found = eqx.tree_at(lambda f: f.scale, found, jnp.ones(3)).absorbed(weights)
+        sums = found.gram(weights**2), found.sums(weights**2), found.total(weights**2)
+        return *sums, found.dot(jnp.arange(3.0))
 
-    def measure(observed):
-        found = design.cost_features(cost, observed, cells).without_margins(weights)
-        return (
-            found.gram(weights**2),
-            found.sums(weights**2),
-            found.dot(jnp.arange(3.0)),
-            found.total(weights**2),
-        )
-
-    expected = jax.jit(lambda: measure(table))()
-    for module in (design, features):
-        monkeypatch.setattr(module, "BLOCK_ENTRIES", 130)
-    for form in jax.jit(lambda: (measure(table), measure(table.with_clusters(cells * 1))))():
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), form, expected)
+    stored = jax.jit(lambda: measure())()
+    for limit in ("MOST_STORED", "MOST_STORED_IF_EMBEDDED"):
+        monkeypatch.setattr(features, limit, 0)
+        form = jax.jit(lambda: measure())()
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), form, stored)
 
 
 class Attraction(eqx.Module):

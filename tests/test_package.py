@@ -8,12 +8,12 @@ import jaxgap
 PACKAGE = Path(jaxgap.__file__).parent
 LAYERS = [
     "_core",
+    "_optimize",
     "_solvers",
     "_costs",
     "_data",
     "_losses",
     "_ambiguity",
-    "_optimize",
     "_fit",
     "_analysis",
     "datasets",

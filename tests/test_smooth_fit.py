@@ -71,7 +71,7 @@ def test_bad_values_are_named():
     with pytest.raises(jg.SolveError, match="`epsilon` is -1"):
         fit_counts(*counted_moves(), epsilon=-1.0)
     with pytest.raises(ValueError, match="need `epsilon > 0`"):
-        fit_counts(*counted_moves(), epsilon=0, l1=0.1)
+        fit_counts(*counted_moves(), epsilon=0, loss="swap")
 
 
 def test_weights_bounds_and_a_fixed_entry():

@@ -8,7 +8,6 @@ import pytest
 from scipy.special import rel_entr
 
 import jaxgap as jg
-from jaxgap._data.tables import named_after
 from tests.tables import THETA, counted_moves
 from tests.test_transport import least_cost, sinkhorn
 
@@ -58,42 +57,6 @@ def test_the_caller_says_what_an_absent_pair_means():
 def test_bad_long_tables(rows, message):
     with pytest.raises(ValueError, match=message):
         from_rows(rows)
-
-
-def test_pandas_labels_in_two_orders_are_refused():
-    table = ROWS.pivot(index="origin", columns="destination", values="amount")
-    for call in (
-        lambda: from_rows(ROWS, {"km": ROWS.km.sort_values()}),
-        lambda: jg.Flows({"km": table[["y", "x"]]}, table),
-        lambda: jg.Coupling(table.x[::-1], [0, 1], table),
-        lambda: jg.Pairs(table, table[["y", "x"]]),
-        lambda: jg.predict(jg.DiagonalCost([1, 1]), table, table[["y", "x"]]),
-        lambda: jg.WassersteinAmbiguitySet(table.x[::-1], table, 1),
-        lambda: jg.fenchel_young_loss(table, table.x[::-1], "logistic"),
-        lambda: jg.transport(table, table.x[::-1]),
-        lambda: jg.predict(jg.LinearCost([1]), table, a=table.x[::-1], epsilon=1.0),
-    ):
-        with pytest.raises(ValueError, match="in different orders"):
-            call()
-    assert jg.Flows(table.reset_index(drop=True), table).plan.tolist() == [[5, 1], [0, 2]]
-
-
-def test_differences_that_float32_would_blur_are_refused():
-    times, plan = 1.7e9 + np.array([[0.0, 1], [3, 1]]), np.eye(2)
-    for call in (
-        lambda: jg.Coupling(times[:, 0].astype(int), [0, 1], plan),
-        lambda: jg.Coupling(np.stack([times, times + 1e6]), [0, 1], plan),
-        lambda: jg.Flows({"time": times}, plan),
-        lambda: jg.Flows(np.stack([1e9 * plan, times], axis=-1), plan),
-        lambda: jg.transport(times + np.array([[0, np.inf], [0, 0]])),
-        lambda: jg.Pairs(times, times),
-        lambda: jg.predict(jg.DiagonalCost([1, 1]), times, times),
-    ):
-        with pytest.raises(ValueError, match=r"near 1\.7e\+09 that differ by only 3,"):
-            call()
-    # Exact in float32, constant but for rounding, and padded.
-    harmless = np.array([[1e6, 0.3, 0.1], [1e6 + 1, 0.1 + 0.2, np.inf]])
-    np.testing.assert_allclose(jg.Coupling(harmless, [0, 1], plan).x, harmless, rtol=1e-7)
 
 
 def test_a_missing_value_of_pandas_is_nan():
@@ -182,17 +145,3 @@ def test_the_exact_fit_gives_no_weight_to_a_coordinate_that_allowed_fixes():
     found = jg.fit(jg.BilinearCost(np.eye(2)), jg.Pairs(x, x, allowed=sex == sex.mT))
     assert found.unidentified.tolist() == [[True, True], [True, False]]
     assert (found.cost.matrix == 0).tolist() == found.unidentified.tolist()
-
-
-def test_a_fitted_cost_refuses_its_features_in_another_order():
-    km, border = np.random.default_rng(0).random((2, 3, 3))
-    counts = np.arange(1, 10).reshape(3, 3)
-    cost = named_after(jg.LinearCost([1, 2]), jg.Flows({"km": km, "border": border}, counts))
-    swapped = {"border": border, "km": km}
-    for call in (
-        lambda: jg.predict(cost, swapped, epsilon=1.0),
-        lambda: jg.transport_gap(cost, jg.Flows(swapped, counts)),
-        lambda: jg.fit(cost, jg.Flows(swapped, counts), epsilon=1.0),
-    ):
-        with pytest.raises(ValueError, match=r"in the order \('km', 'border'\)"):
-            call()

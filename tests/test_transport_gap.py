@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy.optimize import linear_sum_assignment
 
 import jaxgap as jg
-from jaxgap._costs import matching
+from jaxgap._costs import clouds
 from tests.matchings import chance_of, gap_of, matched, metric_costs, metric_pairs
 
 WEIGHTS = np.array([2.0, 1.0, 0.5])
@@ -210,8 +210,8 @@ def test_a_sharded_batch_is_not_gathered(kind):
 
 @pytest.mark.parametrize("cost", [COST, lambda x, y: (x - y) ** 2 @ WEIGHTS / 2])
 def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
-    monkeypatch.setattr(matching, "MOST_STORED_IF_THIN", 100)
-    monkeypatch.setattr(matching, "MOST_STORED", 100)
+    monkeypatch.setattr(clouds, "MOST_STORED_IF_THIN", 100)
+    monkeypatch.setattr(clouds, "MOST_STORED", 100)
     x, y = X.reshape(-1, 3), NOISY.reshape(-1, 3)
     gap = eqx.filter_jit(jg.transport_gap).lower(cost, jg.Pairs(x, y, np.arange(120) < 111))
     assert "120x120" not in gap.as_text()

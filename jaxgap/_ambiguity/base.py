@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -24,8 +24,10 @@ from jaxgap._ambiguity.problems import (
 from jaxgap._ambiguity.results import Failure, SaddlePoint, WorstCase
 from jaxgap._core.envelope import Motion
 from jaxgap._core.inputs import as_floats, batch_shape, is_traced
-from jaxgap._core.labels import Labels, check_label_order
+from jaxgap._core.labels import Aligner, Labels, labels_of
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Status, raise_on_failure
+from jaxgap._core.trees import replace
 
 # A divergence, the most that it changes for each relative change in the masses, and any failures.
 Measurement = tuple[Float[Array, ""], Float[Array, ""], Sequence[Failure]]
@@ -66,8 +68,8 @@ class AmbiguitySet(eqx.Module):
     nominal: eqx.AbstractVar[Float[Array, "*batch n"] | None]
     radius: eqx.AbstractVar[Float[Array, "*batch"]]
 
-    # Those of the points, which a loss must not hold in another order.
-    _labels: Labels = eqx.field(static=True, repr=False, kw_only=True, default=None)
+    # Those of the points, with which a loss's are matched. It is None until they have been read.
+    _labels: tuple[Labels | None] = eqx.field(static=True, repr=False, kw_only=True, default=None)
 
     core_axes: ClassVar[dict[str, str]] = {"nominal": "support", "radius": ""}
     motion: ClassVar[Motion] = "unknown"
@@ -183,17 +185,19 @@ AbstractAmbiguitySet = AmbiguitySet
 """Another name for `AmbiguitySet`, in the style of the other interfaces."""
 
 
-def as_nominal(nominal: ArrayLike | None, *others: tuple[Any, int]) -> tuple[Array | None, Labels]:
-    """The weights, and the labels of the points: those on an axis of `others`, or its own."""
-    labels = Labels(*others, (nominal, -1))
-    return None if nominal is None else as_weights("nominal", nominal), labels
+def as_nominal(nominal: ArrayLike | None) -> tuple[Array | None, tuple[Labels | None]]:
+    """The weights, and the labels of their points."""
+    return None if nominal is None else as_weights("nominal", nominal), (None, *labels_of(nominal))[
+        -1:
+    ]
 
 
 # Not methods: equinox takes as long to bind one as a small problem takes to solve.
 def _solve(ball: AmbiguitySet, loss: ArrayLike, throw: bool) -> WorstCase:
+    ball, loss = _aligned(ball, "loss", loss)
     words = as_words("loss", loss, len(loss_axes(ball).split()))
-    _check_argument(ball, "loss", loss, words[0])
-    worst, checks = worst_cases(ball, *words)
+    _check_argument(ball, "loss", words[0])
+    worst, checks = in_enough_precision(worst_cases, ball, *words)
     # One look at the status is quicker than one at each check.
     on_host = not is_traced(worst.status) and worst.status.is_fully_addressable
     if not throw or (on_host and not np.asarray(worst.status).any()):
@@ -202,15 +206,24 @@ def _solve(ball: AmbiguitySet, loss: ArrayLike, throw: bool) -> WorstCase:
 
 
 def _distance(ball: AmbiguitySet, q: ArrayLike, throw: bool, options: dict) -> Distance:
+    ball, q = _aligned(ball, "q", q)
     weights = as_weights("q", q, len(loss_axes(ball).split()))
-    _check_argument(ball, "q", q, weights)
-    distance, checks = distances(ball, weights, options)
+    _check_argument(ball, "q", weights)
+    distance, checks = in_enough_precision(distances, ball, weights, options)
     return raise_on_failure(distance, checks) if throw else distance
 
 
-def _check_argument(ball: AmbiguitySet, name: str, values: ArrayLike, array: Array) -> None:
+def _aligned(ball: AmbiguitySet, name: str, values: ArrayLike) -> tuple[AmbiguitySet, ArrayLike]:
+    """The values in the order of the set's points, and the set without labels to compile anew for."""
+    if (labels := ball._labels[0]) is None:
+        return ball, values
+    align = Aligner()
+    align("the set", labels, loss_axes(ball))
+    return replace(ball, _labels=(None,)), align(name, values, loss_axes(ball))
+
+
+def _check_argument(ball: AmbiguitySet, name: str, array: Array) -> None:
     axes = loss_axes(ball)
-    check_label_order(**{"the set": (ball._labels, axes), name: (values, axes)})
     _check_shapes(ball, **{name: (array, axes)})
     column = array.ndim > 1 and array.shape[-1] == 1 < array.shape[-2]
     if column and axes.split()[-1] not in axis_sizes(*batched_fields(ball).values()):

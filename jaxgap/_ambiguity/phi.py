@@ -22,7 +22,7 @@ from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import finite
 from jaxgap._core.status import Status
 from jaxgap._core.sweep import sweep
-from jaxgap._costs.costs import as_callable
+from jaxgap._core.trees import as_callable
 
 # What stops a ratio is looked for this share beyond it.
 _BEYOND = 1e-5
@@ -67,7 +67,7 @@ class PhiAmbiguitySet(SmoothSet):
             raise TypeError(f"`phi` must be a function of one number, not {phi!r}.")
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
-        self.phi = as_callable("phi", phi)
+        self.phi = as_callable("phi", phi, "one number")
 
     def validate(self) -> list[Failure]:
         return [*super().validate(), *self._given().failures()]

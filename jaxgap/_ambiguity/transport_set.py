@@ -14,6 +14,7 @@ from jaxgap._ambiguity.budget import Mixture, Rows, reached, spend, take
 from jaxgap._ambiguity.duality import held
 from jaxgap._ambiguity.problems import axis_sizes, batched_fields
 from jaxgap._ambiguity.results import Failure, Plan, SaddlePoint
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
@@ -115,12 +116,12 @@ class TransportSet(AmbiguitySet):
     def measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Measurement:
         cost, *within = self._matrices(epsilon is not None)
         epsilon = None if epsilon is None else epsilon.astype(p.dtype)
-        moved, checks = solve_transport(cost, p, q, epsilon)
+        moved, checks = solve_transport(*map(DoubleWord, (cost, p, q)), epsilon)
         out_of_reach = moved.status == Status.INFEASIBLE
         checks = [eqx.tree_at(lambda c: c.failed, c, c.failed & ~out_of_reach) for c in checks]
         value = moved.value
         for matrix, side in zip(within, (p, q), strict=False):
-            own, failures = solve_transport(matrix, side, side, epsilon)
+            own, failures = solve_transport(*map(DoubleWord, (matrix, side, side)), epsilon)
             value, checks = value - own.value / 2, checks + failures
         # Rounding the masses changes the cost by their duals, and by no more than the dearest move.
         duals = jnp.concatenate([p * moved.row_duals, q * moved.column_duals])

@@ -1,30 +1,21 @@
 """Wasserstein balls: over a cost matrix, over points, or over each sample's own candidates."""
 
-from functools import partial
 from typing import ClassVar
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import Measurement, as_nominal
-from jaxgap._ambiguity.budget import Indices, Rows
+from jaxgap._ambiguity.budget import Rows
 from jaxgap._ambiguity.cost_table import CostTableSet, as_table, table_axes
-from jaxgap._ambiguity.duality import held
-from jaxgap._ambiguity.results import Failure
+from jaxgap._ambiguity.point_set import PointSet
 from jaxgap._ambiguity.tolerances import rounding
-from jaxgap._ambiguity.transport_set import BAD_COST, TransportSet
-from jaxgap._core.inputs import as_floats, as_points
-from jaxgap._core.labels import check_label_order
+from jaxgap._ambiguity.transport_set import BAD_COST
+from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import finite
 from jaxgap._core.status import Status
-from jaxgap._costs.costs import CostModel, Quadratic, as_callable, pair_cost
-from jaxgap._costs.pricing import check_scale, paired_costs
-
-# `divergence` between points stores their cost matrix, which `worst_case` never does.
-_MOST_CELLS = 2**28
+from jaxgap._costs.base import CostLike
 
 
 class WassersteinAmbiguitySet(CostTableSet):
@@ -59,18 +50,21 @@ class WassersteinAmbiguitySet(CostTableSet):
     def __init__(self, nominal: ArrayLike | None, cost: ArrayLike, radius: ArrayLike) -> None:
         if callable(cost):
             raise TypeError("`cost` must be a matrix. For a cost model, use `from_points`.")
-        check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows columns"))
-        self.nominal, self._labels = as_nominal(nominal, (cost, -1))
+        align = Aligner()
+        nominal, cost = align("nominal", nominal, "rows"), align("cost", cost, "rows columns")
+        # The columns of a square table with no labels are the nominal's own points.
+        labels = align.labels("columns") or align.labels("rows")
+        self.nominal, self._labels = as_nominal(nominal)[0], (labels,)
         self.cost, self.radius, self._cost_rest, self._radius_rest = as_table(cost, radius)
 
     @staticmethod
     def from_points(
         nominal: ArrayLike | None,
         points: ArrayLike,
-        cost: CostModel,
+        cost: CostLike,
         radius: ArrayLike,
         targets: ArrayLike | None = None,
-    ) -> "PointSet":
+    ) -> PointSet:
         """The same set with `C[i, j] = cost(points[i], targets[j])`, which is never stored.
 
         The worst case has gradients in the cost model and the points as well.
@@ -92,20 +86,7 @@ class WassersteinAmbiguitySet(CostTableSet):
             >>> float(ball.worst_case_expectation([0, 1]))
             0.75
         """
-        check_label_order(
-            nominal=(nominal, "rows"),
-            points=(points, "rows coordinates"),
-            targets=(targets, "columns coordinates"),
-        )
-        nominal, labels = as_nominal(nominal, (targets, 0), (points, 0))
-        return PointSet(
-            _labels=labels,
-            nominal=nominal,
-            points=as_points("points", points),
-            cost=as_callable("cost", cost),
-            radius=as_floats("radius", radius),
-            targets=None if targets is None else as_points("targets", targets),
-        )
+        return PointSet(nominal, points, cost, radius, targets)
 
     @staticmethod
     def from_candidates(
@@ -129,8 +110,9 @@ class WassersteinAmbiguitySet(CostTableSet):
             >>> ball.worst_case([[1, 2], [0, 4]]).distribution.tolist()
             [[0.5, 0.0], [0.25, 0.25]]
         """
-        check_label_order(nominal=(nominal, "rows"), cost=(cost, "rows candidates"))
-        nominal, labels = as_nominal(nominal, (cost, 0))
+        align = Aligner()
+        nominal, cost = align("nominal", nominal, "rows"), align("cost", cost, "rows candidates")
+        nominal, labels = as_nominal(nominal)[0], (align.labels("rows"),)
         table, budget, cost_rest, radius_rest = as_table(cost, radius)
         return CandidateSet(
             nominal, table, budget, _labels=labels, _cost_rest=cost_rest, _radius_rest=radius_rest
@@ -146,71 +128,6 @@ class WassersteinAmbiguitySet(CostTableSet):
                 "costs within each side: use a square matrix, or `from_points`."
             )
         return [self.cost] * (3 if debiased else 1)
-
-
-class PointSet(TransportSet):
-    """What `WassersteinAmbiguitySet.from_points` makes."""
-
-    nominal: Float[Array, "*batch n"] | None
-    points: Float[Array, "*batch n d"]
-    cost: CostModel
-    radius: Float[Array, "*batch"]
-    targets: Float[Array, "*batch m e"] | None
-
-    @property
-    def core_axes(self) -> dict[str, str]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        source = "support" if self.targets is None else "source"
-        return {"nominal": source, "points": f"{source} d", "targets": "support e", "radius": ""}
-
-    @property
-    def _targets(self) -> Array:
-        return self.points if self.targets is None else self.targets
-
-    def validate(self) -> list[Failure]:
-        # Here the distance between the two sides counts too.
-        x, y = self.points, self._targets
-        x, y = [jnp.concatenate([x, y])] * 2 if x.shape[1] == y.shape[1] else (x, y)
-        real_x, real_y = (jnp.isfinite(side).all(axis=1) for side in (x, y))
-        return [*super().validate(), check_scale(x, real_x, y, real_y)]
-
-    def _costs(self, x: Array, y: Array) -> Array:
-        """By the model's own formula: a matrix product would not put a point at 0 from itself."""
-        # With the coordinates leading, XLA sums over them several times faster.
-        pairs = (
-            jnp.broadcast_to(side, (len(side), len(x), len(y)))
-            for side in (x.T[:, :, None], y.T[:, None, :])
-        )
-        return jax.vmap(jax.vmap(partial(pair_cost, self.cost), 1), 1)(*pairs).astype(x.dtype)
-
-    def _rows(self, loss: Array) -> Rows:
-        def load(indices: Indices) -> tuple[Array, Array]:
-            return self._costs(self.points[indices], self._targets), loss[None]
-
-        # Computed costs gain little from a cache, and small blocks are mostly overhead. Only a
-        # model that may have activations is held to a moderate block.
-        discount = 16 if isinstance(self.cost, Quadratic) else 4
-        return Rows(load, max(1, self._targets.size // discount))
-
-    def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
-        x, y = self.points, self._targets[column]
-        if isinstance(self.cost, Quadratic) or x.shape != y.shape:
-            return paired_costs(self.cost, x, y).astype(x.dtype)
-        # A distance such as a norm has a NaN slope at a point that stays put. Count that as flat.
-        arrays, rest = eqx.partition(held((self.cost, x, y)), eqx.is_inexact_array)
-        fixed, slope = jax.jvp(lambda a: paired_costs(*eqx.combine(a, rest)), (arrays,), (arrays,))
-        kinked = (x == y).all(axis=1) & ~jnp.isfinite(slope)
-        moving = paired_costs(self.cost, x, jnp.where(kinked[:, None], y + 1 + jnp.abs(y), y))
-        return jnp.where(kinked, fixed, moving).astype(x.dtype)
-
-    def _matrices(self, debiased: bool) -> list[Array]:
-        x, y = self.points, self._targets
-        sides = [(x, y), (x, x), (y, y)] if debiased else [(x, y)]
-        if max(len(a) * len(b) for a, b in sides) > _MOST_CELLS:
-            raise ValueError(
-                f"A divergence between {len(x):,} and {len(y):,} points needs their cost matrix, "
-                f"and stops at {_MOST_CELLS:,} entries. `worst_case` has no such limit."
-            )
-        return [jax.lax.map(lambda a, b=b: self._costs(a[None], b)[0], a) for a, b in sides]
 
 
 class CandidateSet(CostTableSet):

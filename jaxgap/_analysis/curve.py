@@ -1,23 +1,30 @@
 """The exact transport gap along the line between two cost models."""
 
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, ArrayLike, Float, Int32
 
 from jaxgap._analysis.trace import Point, trace_convex
 from jaxgap._core.broadcast import over_axes
 from jaxgap._core.inputs import as_floats, is_traced
-from jaxgap._core.numerics import divide, finite
+from jaxgap._core.labels import Labels
+from jaxgap._core.numerics import divide, finite, log_mass
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
 from jaxgap._core.trees import refuse_derivatives
-from jaxgap._costs.costs import CostModel, LinearCost, Quadratic, as_callable, pair_cost
-from jaxgap._data.observation import Observation, check_observation
+from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike, pair_cost
+from jaxgap._costs.wrapped import as_cost
+from jaxgap._data.observation import AbstractObservation, check_observation
 from jaxgap._losses.exact_gap import exact_gaps
 from jaxgap._losses.transport_gap import as_weights, pooled_status, pooling_shares
+
+_SAMPLED_ROWS = 256
+# About the mean of squared distances over their geometric mean, which no sentinel sways much.
+_SKEW = 2
 
 _BAD_TOLERANCE = "`tolerance` is {tolerance:g}, but must be zero or more."
 _TOO_MANY = "The curve needs more than `max_points` points: raise that, or the `tolerance`."
@@ -49,9 +56,9 @@ class GapCurve(eqx.Module):
 
 
 def gap_curve(
-    start: CostModel,
-    stop: CostModel,
-    observed: Observation,
+    start: CostLike,
+    stop: CostLike,
+    observed: AbstractObservation,
     tolerance: Any = 1e-3,
     *,
     weights: Any = None,
@@ -75,6 +82,9 @@ def gap_curve(
         max_points: The most solves, and the length of the result under `jit`.
         throw: Raise on failure. Otherwise the result holds NaN and a `status`.
 
+    Raises:
+        SolveError: If the data or a cost hold NaN, or `max_points` are too few.
+
     Examples:
         >>> pairs = jg.Pairs([[0, 0], [1, 1]], [[1, 0], [0, 1]])
         >>> curve = jg.gap_curve(jg.DiagonalCost([0, 1]), jg.DiagonalCost([4, 1]), pairs)
@@ -82,7 +92,7 @@ def gap_curve(
         [0.0, 0.25]
     """
     check_observation(observed)
-    ends = as_callable("start", start), as_callable("stop", stop)
+    ends = as_cost("start", start), as_cost("stop", stop)
     tolerance, weights = as_floats("tolerance", tolerance), as_weights(weights, observed)
     if tolerance.ndim:
         raise ValueError(f"`tolerance` must be one number, but has shape {tolerance.shape}.")
@@ -92,7 +102,9 @@ def gap_curve(
     ends, observed, tolerance, weights = refuse_derivatives(
         (ends, observed, tolerance, weights), message
     )
-    curve, checks = _curve(ends[0], ends[1], observed, tolerance, weights, int(max_points))
+    curve, checks = in_enough_precision(
+        _curve, *ends, observed.unlabelled(), tolerance, weights, int(max_points)
+    )
     curve = raise_on_failure(curve, checks) if throw else curve
     if is_traced(curve):
         return curve
@@ -102,43 +114,77 @@ def gap_curve(
     return GapCurve(t, gap, curve.error, curve.zero_interval, curve.status)
 
 
-class _Blend(eqx.Module):
-    start: CostModel
-    stop: CostModel
+class _Blend(AbstractCost):
+    start: AbstractCost
+    stop: AbstractCost
     t: Float[Array, ""]
 
     def __call__(self, x: Array, y: Array) -> Array:
         return (1 - self.t) * pair_cost(self.start, x, y) + self.t * pair_cost(self.stop, x, y)
 
+    def factors(self, x: Array, y: Array) -> tuple[Array, Array] | None:
+        first, last = self.start.factors(x, y), self.stop.factors(x, y)
+        if first is None or last is None:
+            return None
+        return jnp.hstack([(1 - self.t) * first[0], self.t * last[0]]), jnp.hstack(
+            [first[1], last[1]]
+        )
 
-def _between(start: CostModel, stop: CostModel, t: Array) -> CostModel:
+    def origins(self, x: Array, y: Array, separately: ArrayLike) -> tuple[Array, Array]:
+        first, last = self.start.origins(x, y, separately), self.stop.origins(x, y, separately)
+        agree = (first[0] == last[0]).all() & (first[1] == last[1]).all()
+        return jnp.where(agree, first[0], 0), jnp.where(agree, first[1], 0)
+
+    def labels(self, axis: Literal["features", "x", "y"]) -> Labels | None:
+        first, last = self.start.labels(axis), self.stop.labels(axis)
+        if first and last and first != last:
+            raise ValueError(
+                f"`start` has the names {first}, but `stop` {last}: give them one order."
+            )
+        return first or last
+
+    def feature_weights(self) -> Float[Array, " p"] | None:
+        first, last = self.start.feature_weights(), self.stop.feature_weights()
+        if first is None or last is None:
+            return None
+        _check_shapes(first, last)
+        return (1 - self.t) * first + self.t * last
+
+
+def _between(start: AbstractCost, stop: AbstractCost, t: Array) -> AbstractCost:
     """A model of the ends' own kind where there is one, since that is priced faster."""
-    ends = start, stop
-    tabled = all(isinstance(end, LinearCost) and end.features is None for end in ends)
-    if not (tabled or (isinstance(start, Quadratic) and type(start) is type(stop))):
+    leaves, structure = jax.tree.flatten(start)
+    if (
+        not isinstance(start, AbstractLinearCost)
+        or len(leaves) > 1
+        or structure != jax.tree.structure(stop)
+    ):
         return _Blend(start, stop, t)
-    shapes = [[leaf.shape for leaf in jax.tree.leaves(end)] for end in ends]
-    if shapes[0] != shapes[1]:
-        raise ValueError(f"`start` has parameters of shape {shapes[0]}, but `stop` of {shapes[1]}.")
+    _check_shapes(*leaves, *jax.tree.leaves(stop))
     return jax.tree.map(lambda a, b: (1 - t) * a + t * b, start, stop)
 
 
-def _size_of_costs(cost: CostModel, observed: Observation) -> Float[Array, ""]:
+def _check_shapes(first: Array, last: Array) -> None:
+    if first.shape != last.shape:
+        raise ValueError(
+            f"`start` has parameters of shape {first.shape}, but `stop` of {last.shape}."
+        )
+
+
+def _size_of_costs(cost: AbstractCost, observed: AbstractObservation) -> Float[Array, ""]:
     """The scale of one observation's rounding errors."""
-    sample = observed.thinned(256)
-    costs = finite(jnp.abs(sample.costs(cost)))
-    size = divide(jnp.sum(sample.amounts() * costs), sample.mass())
-    if not isinstance(cost, Quadratic):
-        return size
-    # A matrix product rounds at the size of its terms, however near the matched points are.
-    return size + finite(jnp.mean(costs, where=sample.open_cells()))
+    sample = observed.sample(_SAMPLED_ROWS)
+    costs = jnp.where(sample.open_cells(), finite(jnp.abs(sample.costs(cost))), 0)
+    # A solver's duals, and a matrix product, round at the size of a typical cost.
+    logs = jnp.mean(log_mass(costs), where=costs > 0)
+    return divide(jnp.sum(sample.amounts() * costs), sample.mass()) + finite(_SKEW * jnp.exp(logs))
 
 
 @eqx.filter_jit
 def _curve(
-    start: CostModel,
-    stop: CostModel,
-    observed: Observation,
+    start: AbstractCost,
+    stop: AbstractCost,
+    observed: AbstractObservation,
     tolerance: Array,
     weights: Array | None,
     most: int,
@@ -158,7 +204,7 @@ def _curve(
         return Point(t, gap.astype(t.dtype), slope, gaps.duals.astype(t.dtype)), gaps.checks
 
     zero = jnp.zeros_like(size)
-    cold = jnp.zeros_like(over_axes(lambda one: one.margins()[1], axes)(observed), size.dtype)
+    cold = jnp.zeros_like(over_axes(lambda one: one.cold_start(), axes)(observed), size.dtype)
     # Jitted, so that finding its shapes does not trace the solver a second time.
     evaluate = jax.jit(evaluate)
     shapes = jax.eval_shape(evaluate, zero, cold)

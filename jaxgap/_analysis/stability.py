@@ -9,18 +9,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.inputs import is_traced
+from jaxgap._core.loops import is_traced
 from jaxgap._core.numerics import divide
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
-from jaxgap._costs.costs import DiagonalCost, Metric
-from jaxgap._data.observation import Observation, check_observation
-from jaxgap._fit.chart import Linear, parameters_of
-from jaxgap._fit.exact_fit import Objective, Sample, prepare
-from jaxgap._fit.normalization import Frame, Normalization
-from jaxgap._fit.result import parameter_names
-from jaxgap._losses.transport_gap import as_weights
+from jaxgap._costs.base import AbstractLinearCost
+from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.coordinates import LinearCoordinates
+from jaxgap._fit.descent_fit import DescentFit, prepare_descent
+from jaxgap._fit.design import chance_slope
+from jaxgap._fit.objective import Objective, Sample
+from jaxgap._fit.task import Normalization, Task
 from jaxgap._optimize.bfgs import BFGS
-from jaxgap._optimize.descent import Problem, descend
+from jaxgap._optimize.descent import Minimization, descend
 
 # Each end of each range is a minimisation of its own.
 MOST_PARAMETERS = 64
@@ -44,7 +45,7 @@ class Stability(eqx.Module):
             most. Each is as large as the cost itself, and keeps the normalisation.
         curvatures: The second difference of the relative gap along each direction.
         flat: True for a direction along which a quarter step stays within the tolerance.
-        every_metric_fits: True if the cost is a `DiagonalCost` and no weights exceed the tolerance.
+        every_metric_fits: True if the cost has non-negative weights, and none of those exceed the tolerance.
 
     Examples:
         >>> x = np.random.default_rng(0).normal(size=(30, 2))
@@ -80,8 +81,8 @@ class Stability(eqx.Module):
 
 
 def stability(
-    cost: Linear,
-    observed: Observation,
+    cost: AbstractLinearCost,
+    observed: AbstractObservation,
     tolerance: float = 1e-3,
     *,
     normalization: Normalization = "chance",
@@ -94,11 +95,15 @@ def stability(
     on the data, so call it outside `jit`.
 
     Args:
-        cost: A fitted built-in model with at most 64 parameters.
+        cost: A fitted linear model with at most 64 parameters.
         observed: The observations that it was fitted to.
         tolerance: How far the gap may rise, as a fraction of what `cost` saves on chance.
         normalization: What keeps the value it has at `cost`, as in `fit`.
         weights: As in `fit`.
+
+    Raises:
+        TypeError: For a model that is not linear, or under `jit`.
+        SolveError: If `cost` does not beat chance, or the data are invalid.
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
@@ -107,55 +112,62 @@ def stability(
         >>> bool(report.lower[0] < 2 < report.upper[0]), report.flat.tolist()
         (True, [False])
     """
-    check_observation(observed)
-    if not isinstance(cost, Linear):
-        raise TypeError(f"`cost` must be a built-in cost model, not {type(cost).__name__}.")
+    task = Task.of(cost, observed, 0, weights, None, normalization)
+    if not task.is_linear:
+        raise TypeError(
+            f"`cost` must be linear in its parameters, as {type(cost).__name__} is not."
+        )
     if is_traced((cost, observed, tolerance)):
         raise TypeError("`stability` sizes its report by the data, so call it outside `jit`.")
-    if (count := parameters_of(cost).size) > MOST_PARAMETERS:
+    if (count := cost.parameters.size) > MOST_PARAMETERS:
         raise ValueError(f"`cost` has {count} parameters, and the limit is {MOST_PARAMETERS}.")
     if not 0 < tolerance < np.inf:
         raise ValueError(f"`tolerance` must be positive and finite, not {tolerance}.")
-    objective, sample, _, duals, checks = prepare(
-        cost, observed, as_weights(weights, observed), normalization, None, None
-    )
-    raise_on_failure(None, checks)
-    assert objective.frame is not None
-    site, checks = _locate(objective.frame, sample, duals)
-    raise_on_failure(None, checks)
-    level = site.slopes(np.asarray(site.centre))[0].item()
-    slack = tolerance * float(site.saving)
-    directions, curvatures, flat = _curvature(site, level, slack)
-    lower, upper = raise_on_failure(*_ranges(site, np.array(level), np.array(slack)))
-    every = isinstance(cost, DiagonalCost)
+    return in_enough_precision(_stability, task, tolerance)
+
+
+def _stability(task: Task, tolerance: float) -> Stability:
+    stage, cost = prepare_descent(task, []), task.cost
+    near = raise_on_failure(*_locate(raise_on_failure(stage, stage.obstacles)))
+    level = near.slopes(np.asarray(near.centre))[0].item()
+    slack = tolerance * float(near.saving)
+    directions, curvatures, flat = _curvature(near, level, slack)
+    lower, upper = raise_on_failure(*_ranges(near, np.array(level), np.array(slack)))
+    every = cost.cone == "non_negative"
     if every:  # By convexity, every diagonal metric fits if those with a single weight do.
-        savings = np.asarray(site.frame.saving_slope) / float(site.frame.unit * site.saving)
-        every = bool((site.slopes(np.eye(count))[0] <= (level + slack) * savings).all())
+        savings = np.ravel(near.saving_slope) / float(near.saving)
+        every = bool((near.slopes(np.eye(savings.size))[0] <= (level + slack) * savings).all())
     return Stability(
-        parameters=parameters_of(cost),
+        parameters=cost.parameters,
         lower=lower,
         upper=upper,
-        directions=jnp.asarray(directions @ np.asarray(site.chart).T).reshape(-1, *lower.shape),
-        curvatures=jnp.asarray(curvatures) / site.saving,
+        directions=jnp.asarray(directions @ np.asarray(near.jacobian).T).reshape(-1, *lower.shape),
+        curvatures=jnp.asarray(curvatures) / near.saving,
         flat=jnp.asarray(flat),
         every_metric_fits=every,
-        names=parameter_names(cost, observed),
+        names=cost.parameter_names(),
     )
 
 
-class _Site(eqx.Module):
-    """The fit's problem, with the normalising plane moved to pass through the given cost."""
+class _Neighbourhood(eqx.Module):
+    """The fit's objective, with the normalising plane moved to pass through the given cost."""
 
-    frame: Frame
+    objective: Objective
     sample: Sample
     duals: Array
-    # The cost's point, its saving on chance in the unit of the loss, and the chart as a matrix.
+    # The cost's point; its saving on chance in the unit of the loss, and that saving's slope.
     centre: Array
     saving: Float[Array, ""]
-    chart: Float[Array, "p p"]
+    saving_slope: Array
+    # The parameters' derivative in the point.
+    jacobian: Float[Array, "p p"]
+
+    @property
+    def coordinates(self) -> LinearCoordinates:
+        return self.objective.coordinates  # pyright: ignore[reportReturnType]
 
     def loss(self, point: Array, duals: Array) -> tuple[Array, Array]:
-        return Objective(self.frame, None, None)(point, self.sample, None, duals)
+        return self.objective(point, self.sample, None, duals)
 
     def slopes(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The loss and its flattened gradient at each of these points."""
@@ -165,47 +177,55 @@ class _Site(eqx.Module):
 
 
 @eqx.filter_jit
-def _slope(site: _Site, point: Any) -> tuple[Array, Array]:
-    return jax.value_and_grad(lambda at: site.loss(at, site.duals)[0])(point)
+def _slope(near: _Neighbourhood, point: Any) -> tuple[Array, Array]:
+    return jax.value_and_grad(lambda at: near.loss(at, near.duals)[0])(point)
 
 
 @eqx.filter_jit
-def _locate(frame: Frame, sample: Sample, duals: Array) -> tuple[_Site, list[Check]]:
-    values = parameters_of(frame.template)
-    values = (values + values.T) / 2 if frame.region.spectral else values
-    chart = jax.jacfwd(frame.chart)(values).reshape(values.size, -1)
+def _locate(stage: DescentFit) -> tuple[_Neighbourhood, list[Check]]:
+    coordinates: Any = stage.objective.coordinates
+    values = coordinates.template.parameters
+    values = (values + values.T) / 2 if coordinates.region.spectral else values
+    jacobian = jax.jacfwd(coordinates.whitening)(values).reshape(values.size, -1)
     # Each row is scaled to the same size, since the parameters may have any units.
-    sizes = jnp.abs(chart).max(axis=1)
-    scaled = divide(chart, sizes[:, None]), divide(values.ravel(), sizes)
+    sizes = jnp.abs(jacobian).max(axis=1)
+    scaled = divide(jacobian, sizes[:, None]), divide(values.ravel(), sizes)
     centre = jnp.linalg.lstsq(*scaled)[0].reshape(values.shape)
-    frame = eqx.tree_at(lambda f: f.region.level, frame, jnp.sum(frame.region.normal * centre))
-    saving = frame.saving(centre) / frame.unit
-    site = _Site(frame, sample, duals, centre, saving, chart)
-    return site, [Check(~(saving > 0), Status.INVALID_INPUT, _NOT_FITTED)]
+    level = jnp.sum(coordinates.region.normal * centre)
+    objective = eqx.tree_at(lambda o: o.coordinates.region.level, stage.objective, level)
+    at_zero, slope = chance_slope(stage.task)
+    slope = coordinates.whitening.pull(slope) / coordinates.unit
+    saving = at_zero / coordinates.unit + jnp.sum(slope * centre)
+    near = _Neighbourhood(objective, stage.sample, stage.duals, centre, saving, slope, jacobian)
+    return near, [Check(~(saving > 0), Status.INVALID_INPUT, _NOT_FITTED)]
 
 
-def _tangents(site: _Site) -> np.ndarray:
+def _tangents(near: _Neighbourhood) -> np.ndarray:
     """Orthonormal rows that span the changes of a point which the data see and the plane allows."""
-    region, identity = site.frame.region, np.eye(site.centre.size)
-    _, sizes, vectors = np.linalg.svd(np.ravel(site.frame.spread)[:, None] * np.asarray(site.chart))
+    region, identity = near.coordinates.region, np.eye(near.centre.size)
+    _, sizes, vectors = np.linalg.svd(
+        np.ravel(near.coordinates.design.spread)[:, None] * np.asarray(near.jacobian)
+    )
     barred = [np.ravel(region.normal)[None], vectors[sizes <= 1e-5 * sizes[0]]]
     if region.spectral:
-        transposed = identity.reshape(-1, *site.centre.shape).mT.reshape(identity.shape)
+        transposed = identity.reshape(-1, *near.centre.shape).mT.reshape(identity.shape)
         barred.append(identity - transposed)
     # Rows of zeros give the decomposition a singular value for every direction.
     _, sizes, vectors = np.linalg.svd(np.vstack([*barred, 0 * identity]))
     return vectors[sizes < 1e-3]
 
 
-def _curvature(site: _Site, level: float, slack: float) -> tuple[np.ndarray, np.ndarray, Any]:
+def _curvature(
+    near: _Neighbourhood, level: float, slack: float
+) -> tuple[np.ndarray, np.ndarray, Any]:
     """The principal directions of a secant Hessian, their curvatures, and which are flat."""
-    tangents, point = _tangents(site), np.ravel(site.centre)
+    tangents, point = _tangents(near), np.ravel(near.centre)
     if len(tangents) == 0:
         return tangents, np.zeros(0), np.zeros(0, bool)
     size = np.linalg.norm(point) or 1.0
 
     def both_ways(directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return site.slopes(point + _RADIUS * size * np.stack([directions, -directions]))
+        return near.slopes(point + _RADIUS * size * np.stack([directions, -directions]))
 
     forward, backward = np.split(both_ways(tangents)[1], 2)
     secant = (forward - backward) @ tangents.T
@@ -217,23 +237,25 @@ def _curvature(site: _Site, level: float, slack: float) -> tuple[np.ndarray, np.
 
 
 @eqx.filter_jit
-def _ranges(site: _Site, level: Any, slack: Any) -> tuple[tuple[Array, Array], list[Check]]:
+def _ranges(
+    near: _Neighbourhood, level: Any, slack: Any
+) -> tuple[tuple[Array, Array], list[Check]]:
     """The least and the greatest value of each parameter."""
-    frame = site.frame
+    coordinates = near.coordinates
 
     def furthest(heading: Array) -> tuple[Array, Array]:
         def loss(point: Array, _data: None, _key: Any, duals: Array) -> tuple[Array, Array]:
-            gap, duals = site.loss(point, duals)
+            gap, duals = near.loss(point, duals)
             # By convexity, a step shrunk by this factor is within the tolerance.
             excess = jnp.maximum((gap - level) / slack, 1).astype(point.dtype)
-            return -jnp.sum(heading * (point - site.centre).ravel()) / excess, duals
+            return -jnp.sum(heading * (point - near.centre).ravel()) / excess, duals
 
-        problem = Problem(loss, project=frame.region)
-        run, checks = descend(problem, BFGS(1e-4), site.centre, site.duals, _MAX_STEPS)
+        problem = Minimization(loss, project=coordinates.region)
+        run, checks = descend(problem, BFGS(1e-4), near.centre, near.duals, _MAX_STEPS)
         return jnp.where(run.runaway, jnp.inf, jnp.maximum(-run.value, 0)), status_of(checks)
 
-    sizes = jnp.abs(site.chart).max(axis=1)
-    headings = divide(site.chart, sizes[:, None])
+    sizes = jnp.abs(near.jacobian).max(axis=1)
+    headings = divide(near.jacobian, sizes[:, None])
     reaches, status = lax.map(furthest, jnp.vstack([-headings, headings]))
     stalled = Check(
         jnp.any((status != Status.OK) & (status != Status.UNBOUNDED)),
@@ -241,10 +263,11 @@ def _ranges(site: _Site, level: Any, slack: Any) -> tuple[tuple[Array, Array], l
         _STALLED,
     )
 
-    # The search cannot move what the chart leaves out. Only a metric's sign holds those parameters.
-    cost, values = frame.template, parameters_of(frame.template)
-    unseen = frame.spread == 0 if isinstance(cost, DiagonalCost) else frame.unidentified
+    # The search cannot move what the whitening leaves out. Only a metric's sign holds those parameters.
+    design, values = coordinates.design, coordinates.template.parameters
+    non_negative = coordinates.template.cone == "non_negative"
+    unseen = design.spread == 0 if non_negative else design.unidentified
     reaches = jnp.where(unseen.ravel()[None], jnp.inf, reaches.reshape(2, -1) * sizes[None])
     below, above = reaches.reshape(2, *values.shape)
-    signed = np.eye(len(values), dtype=bool) if frame.region.spectral else isinstance(cost, Metric)
+    signed = np.eye(len(values), dtype=bool) if coordinates.region.spectral else non_negative
     return (jnp.maximum(values - below, jnp.where(signed, 0, -jnp.inf)), values + above), [stalled]

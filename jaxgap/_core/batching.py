@@ -120,10 +120,10 @@ def per_device(function: Callable, mesh: Any, in_specs: Any, out_specs: Any, *ar
     specs = {"in_specs": in_specs, "out_specs": out_specs}
     try:
         return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(*args)
-    except ValueError as error:
-        if "already manual" not in str(error):
+    except ValueError:
+        if not mesh.explicit_axes:
             raise
-    # The caller's batching rule will come back here with those axes in view.
+    # The caller's batching rule will come back here with those axes in view. Any other error recurs.
     return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, out_specs))(*args)
 
 

@@ -6,11 +6,9 @@ Unlike float64 this works inside a caller's `jit` with x64 off, and on a TPU.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.numerics import bits, finite
+from jaxgap._core.numerics import finite
 from jaxgap._core.sweep import fold
 
 
@@ -64,16 +62,3 @@ def two_sum(first: Array, second: Array) -> DoubleWord:
 def _ordered_sum(larger: Array, smaller: Array) -> DoubleWord:
     high = larger + smaller
     return DoubleWord(high, smaller - (high - larger))
-
-
-def two_product(first: Array, second: Array) -> DoubleWord:
-    """The product of two floats. Those of their halves are exact, whether or not they are fused."""
-    (a, b), (c, d) = _halves(first), _halves(second)
-    return two_sum(a * c, a * d).plus(two_sum(b * c, b * d))
-
-
-def _halves(values: Array) -> tuple[Array, Array]:
-    pattern = bits(lax.stop_gradient(values))
-    dropped = (np.finfo(values.dtype).nmant + 2) // 2
-    upper = bits(pattern >> dropped << dropped, "float")
-    return upper, values - upper

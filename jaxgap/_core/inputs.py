@@ -1,26 +1,20 @@
-"""Turn what users pass (lists, NumPy, pandas, integers) into arrays, or say why that fails."""
+"""Turn what users pass (lists, NumPy, data frames, integers) into arrays, or say why that fails."""
 
-import math
+from functools import partial
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
+import narwhals as nw
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
+from narwhals.dtypes import DType
 
 from jaxgap._core.double_word import DoubleWord, two_sum
+from jaxgap._core.loops import is_traced
 from jaxgap._core.numerics import least_precise
 
-# The share of their range by which rounding may move numbers whose differences decide the answer.
-_MOST_ROUNDING = 1e-3
-# A range under this share of the numbers' size is float64's own rounding: they are constant.
-_CONSTANT = 1e-14
-_USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) first.'
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) first.'
 
 
 def as_numbers(name: str, values: Any) -> Array | np.ndarray:
@@ -34,21 +28,37 @@ def as_numbers(name: str, values: Any) -> Array | np.ndarray:
     return values
 
 
+def as_frame(values: Any) -> nw.DataFrame | nw.Series | None:
+    """A data frame or series of any library, behind one interface. None for anything else."""
+    if values is None or isinstance(values, jax.Array | np.ndarray | list | tuple | int | float):
+        return None
+    frame = nw.from_native(values, pass_through=True, eager_only=True, allow_series=True)
+    return frame if isinstance(frame, nw.DataFrame | nw.Series) else None
+
+
+def is_categorical(kind: DType) -> bool:
+    return kind in (nw.Categorical, nw.Enum)
+
+
 def _stack(name: str, values: Any) -> Array | np.ndarray:
     if values is None:
         raise TypeError(f"`{name}` must be an array of numbers, not None.")
     try:
-        array = np.asarray(values)
-        if array.dtype != object:
-            return array
-        # Tables with columns of several types arrive as objects, and NumPy cannot read pandas's NA.
-        if hasattr(values, "isna"):
-            array = np.where(values.isna(), np.nan, array)
-        return array.astype(float)
+        frame = as_frame(values)
+        array = np.asarray(values) if frame is None else _read(frame)
+        return array.astype(float) if array.dtype == object else array
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+
+
+def _read(frame: nw.DataFrame | nw.Series) -> np.ndarray:
+    """Missing values become NaN."""
+    kinds = [frame.dtype] if isinstance(frame, nw.Series) else frame.schema.dtypes()
+    if any(map(is_categorical, kinds)):
+        raise ValueError("it holds categories. Make dummies of them, or convert them to numbers.")
+    return frame.to_numpy()
 
 
 def as_floats(name: str, values: Any) -> Float[Array, "..."]:
@@ -93,19 +103,25 @@ def as_double_word(name: str, values: Any) -> DoubleWord:
 
 
 def as_costs(name: str, values: Any) -> DoubleWord:
-    """`as_double_word` for numbers whose differences decide the answer, so must not underflow."""
+    """`as_double_word` for numbers whose differences decide the answer."""
     values = as_numbers(name, values)
-    if isinstance(values, np.ndarray) and is_rounded(values) and values.size:
-        least = least_precise(np.float32)
-        # One ordinary number settles it, which spares most arrays a pass.
-        if not least <= abs(values.flat[-1]) < np.inf:
-            largest = np.abs(values).max(where=np.isfinite(values), initial=0)
-            if 0 < largest < least:
-                raise ValueError(
-                    f"`{name}` has no number above {largest:.3g}, so float32 would lose their "
-                    f"differences. Give them in a smaller unit, or {_USE_FLOAT64}"
-                )
+    refuse_underflow(name, values)
     return as_double_word(name, values)
+
+
+def refuse_underflow(name: str, values: Array | np.ndarray) -> None:
+    if not isinstance(values, np.ndarray) or not is_rounded(values) or not values.size:
+        return
+    least = least_precise(working_dtype(values))
+    # One ordinary number settles it, which spares most arrays a pass.
+    if least <= abs(float(values.flat[-1])) < np.inf:
+        return
+    largest = np.abs(values).max(where=np.isfinite(values), initial=0)
+    if 0 < largest < least:
+        raise ValueError(
+            f"`{name}` has no number above {largest:.3g}, so float32 would lose their differences. "
+            f"Give them in a smaller unit, or {USE_FLOAT64}"
+        )
 
 
 @jax.jit(static_argnums=1)
@@ -113,52 +129,6 @@ def _split_integers(values: Array, dtype: np.dtype) -> DoubleWord:
     dropped = 8 * values.dtype.itemsize - jnp.finfo(dtype).nmant - 1
     upper = values >> dropped << dropped
     return two_sum(upper.astype(dtype), (values - upper).astype(dtype))
-
-
-def as_spread(name: str, values: Any, axes: tuple[int, ...]) -> Float[Array, "..."]:
-    """`as_floats` for numbers that matter by their differences along these adjacent negative axes.
-
-    Timestamps, say, lie so far from zero that float32 would make them all equal.
-    """
-    values = as_numbers(name, values)
-    floats = as_floats(name, values)
-    narrowed = floats.dtype == np.float32 and values.dtype != np.float32
-    if narrowed and isinstance(values, np.ndarray) and values.size and values.ndim >= -min(axes):
-        with np.errstate(all="ignore"):
-            _check_rounding(name, values.astype(float, copy=False), axes)
-    return floats
-
-
-def _check_rounding(name: str, exact: np.ndarray, axes: tuple[int, ...]) -> None:
-    along, after = exact.shape[min(axes) :][: len(axes)], exact.shape[min(axes) :][len(axes) :]
-    # Reductions are ten times quicker along a contiguous axis.
-    exact = exact.reshape(-1, math.prod(along), math.prod(after)).transpose(2, 0, 1).copy()
-    exact[np.isinf(exact)] = np.nan
-    low, high = np.fmin.reduce(exact, 2), np.fmax.reduce(exact, 2)
-    # One group may be narrow by chance, so the widest speaks for all.
-    spread, size = np.fmax.reduce(high - low, 1), np.fmax.reduce(np.abs(high), 1)
-    largest = np.fmax.reduce(np.fmax(size, spread))
-    if largest < least_precise(np.float32) and (spread > 0).any():
-        raise ValueError(
-            f"`{name}` has no number above {largest:.3g}, so float32 would lose their differences. "
-            f"Give them in a smaller unit, or {_USE_FLOAT64}"
-        )
-    suspect = (spread > _CONSTANT * size) & (_MOST_ROUNDING * spread < size * 2.0**-24)
-    if not suspect.any():
-        return
-    error = np.fmax.reduce(np.abs(exact.astype(np.float32) - exact), (1, 2))
-    if (lost := suspect & (error > _MOST_ROUNDING * spread)).any():
-        raise ValueError(
-            f"`{name}` has numbers near {size[lost][0]:.3g} that differ by only "
-            f"{spread[lost][0]:.3g}, which float32 would blur. Subtract a constant from them, or "
-            + _USE_FLOAT64
-        )
-
-
-def as_points(name: str, values: Any) -> Float[Array, "... n d"]:
-    """One point a row. A plain vector is that many points on a line."""
-    points = as_numbers(name, values)
-    return as_spread(name, points[:, None] if points.ndim == 1 else points, (-2,))
 
 
 def as_mask(name: str, values: Any) -> Any:
@@ -172,15 +142,16 @@ def as_mask(name: str, values: Any) -> Any:
     return jnp.asarray(values, bool)
 
 
-def batch_shape(**arguments: tuple[Array | np.ndarray | None, str]) -> tuple[int, ...]:
+def batch_shape(**arguments: tuple[PyTree, str]) -> tuple[int, ...]:
     """Check named trailing axes against each other, and return the broadcast leading shape.
 
-    `batch_shape(cost=(cost, "rows columns"), a=(a, "rows"))`. Arguments that are None are skipped.
+    `batch_shape(cost=(cost, "rows columns"), a=(a, "rows"))`. The arrays of one argument
+    have one shape, and None has no arrays.
     """
     seen: dict[str, tuple[int, str]] = {}
     leading: dict[str, tuple[int, ...]] = {}
-    for name, (array, axes) in arguments.items():
-        if array is None:
+    for name, (tree, axes) in arguments.items():
+        if (array := next(iter(jax.tree.leaves(tree)), None)) is None:
             continue
         labels, described = axes.split(), f"`{name}` has shape {array.shape}"
         split = array.ndim - len(labels)
@@ -197,12 +168,12 @@ def batch_shape(**arguments: tuple[Array | np.ndarray | None, str]) -> tuple[int
         raise ValueError(f"{' and '.join(leading)}: their batch axes do not broadcast.") from None
 
 
-def broadcast_batch(**arguments: tuple[Any, str]) -> list[Any]:
-    """The arrays, checked as in `batch_shape`, each with the leading axes of all."""
+def broadcast_batch(**arguments: tuple[PyTree, str]) -> list[Any]:
+    """The arguments, checked as in `batch_shape`, each with the leading axes of all."""
     batch = batch_shape(**arguments)
 
     def spread(array: Array, axes: str) -> Array:
         shape = batch + array.shape[array.ndim - len(axes.split()) :]
         return array if array.shape == shape else jnp.broadcast_to(array, shape)
 
-    return [None if array is None else spread(array, axes) for array, axes in arguments.values()]
+    return [jax.tree.map(partial(spread, axes=axes), tree) for tree, axes in arguments.values()]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import numpy as np
 from jax import Array, lax
 
@@ -64,6 +65,30 @@ def cond(condition: Any, if_true: Callable[[], State], if_false: Callable[[], St
     return _until_typed(
         lambda: lax.cond(condition, lambda: typed(if_true), lambda: typed(if_false))
     )
+
+
+def eager_cond(
+    condition: Any, if_true: Callable[[], State], if_false: Callable[[], State]
+) -> State:
+    """`cond`, but outside a transform it compiles only the branch that it takes."""
+    if is_traced(condition):
+        return cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def eager_while(
+    keep_going: Callable[[State], Any], step: Callable[[State], State], state: State
+) -> State:
+    """`while_loop`, but outside a transform it is Python's."""
+    while not is_traced(going := keep_going(state)):
+        if not going:
+            return state
+        state = step(state)
+    return while_loop(keep_going, step, state)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _widen(axes: list[frozenset], found: list[frozenset]) -> None:

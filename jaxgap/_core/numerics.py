@@ -1,5 +1,8 @@
 """Arithmetic that stays finite and keeps its digits."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,13 +30,34 @@ def highest(values: Array) -> Array:
     return jnp.where(jnp.isnan(values), np.inf, values).max()
 
 
-def full_precision() -> str | None:
-    """Accelerators would round float32 to ten bits. A CPU never does, but is slower if asked."""
-    return None if jax.default_backend() == "cpu" else "highest"
+def at_full_precision(multiply: Callable[..., Array], *operands: Array) -> Array:
+    """`multiply(*operands, precision=...)`, which an accelerator would round to ten bits.
+
+    A CPU never does, and multiplies a matrix by a vector five times slower if asked not to.
+    """
+    plain, precise = (partial(multiply, precision=precision) for precision in (None, "highest"))
+    return lax.platform_dependent(*operands, cpu=plain, default=precise)
 
 
 def product(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, precision=full_precision())
+    if min(left.ndim, right.ndim) > 1 and 1 not in (left.shape[-2], right.shape[-1]):
+        return jnp.matmul(left, right, precision="highest")
+    return _thin_product(left, right)
+
+
+_thin_product = jax.jit(partial(at_full_precision, jnp.matmul), inline=True)
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` at full precision."""
+    # XLA's CPU back end would fuse the product with its neighbours, and run three times slower.
+    operands = lax.optimization_barrier(operands)
+    return lax.optimization_barrier(at_full_precision(partial(jnp.einsum, subscripts), *operands))
+
+
+def reciprocal(values: Array) -> Array:
+    """One over each value, and zero for zero."""
+    return divide(jnp.ones_like(values), values)
 
 
 def power_of_two(sizes: Array) -> Array:

@@ -1,5 +1,6 @@
 """Pytrees as users write them: dictionaries, modules, lists of numbers and plain floats."""
 
+import copy
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from jaxtyping import PyTree
 from jaxgap._core.inputs import as_floats, as_numbers, is_traced
 
 Result = TypeVar("Result")
+Module = TypeVar("Module", bound=eqx.Module)
 
 
 def as_parameters(params: Any) -> PyTree:
@@ -33,6 +35,23 @@ def as_data(name: str, data: Any) -> PyTree:
         return jnp.asarray(as_numbers(name, leaf))
 
     return jax.tree.map(convert, data, is_leaf=_is_whole)
+
+
+def as_callable(name: str, function: Any, arguments: str) -> Callable:
+    """A callable that `jax.jit` and `jax.grad` take as an argument, as a bare function is not."""
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(
+            f"`{name}` must be callable on {arguments}, but it is a {type(function).__name__}."
+        )
+    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function
+
+
+def replace(module: Module, **fields: Any) -> Module:
+    """A copy with other values in these fields, static ones too. It does not run `__init__`."""
+    changed = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed
 
 
 def quick_jit(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,28 +1,92 @@
-"""What the gaps and fits need to know of an observation, whatever its kind."""
+"""The interface of observations."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, Int32
 
-from jaxgap._core.numerics import divide, log_mass
-from jaxgap._core.status import Check
-from jaxgap._costs.costs import CostModel
-from jaxgap._solvers.transport.scaling import rescale
+from jaxgap._core.envelope import Motion
+from jaxgap._core.labels import Aligner, Labels
+from jaxgap._core.numerics import divide
+from jaxgap._core.status import Check, Status
+from jaxgap._core.ties import win_ties
+from jaxgap._core.trees import refuse_derivatives
+from jaxgap._costs.base import AbstractCost, AbstractLinearCost
+from jaxgap._solvers.layouts.base import AbstractLayout, Cells
+from jaxgap._solvers.layouts.cell_list import CellList
+from jaxgap._solvers.layouts.grid import Grid
+
+Kind = Literal["counts", "amounts"]
+# An axis of the cells; or each cell's label, from zero, with the number of labels.
+Effect = int | tuple[Int[Array, "*cells"], int]
+
+_NO_DERIVATIVE = "The exact gap of this observation has no derivative in its amounts."
 
 
-class Observation(eqx.Module):
-    """Mass seen to move from n origins to m destinations.
+class Optimum(NamedTuple):
+    """The best decision for one observation, in any form that its `excess` can read."""
 
-    Every array leaf has the leading axes `batch_shape`, so `vmap` and `map_problems` can take the
-    observations apart. The methods are for one observation, with no leading axes.
+    decision: Any
+    # What the next solve may start from.
+    duals: Float[Array, " duals"]
+    status: Int32[Array, ""]
+
+
+class Embedded(NamedTuple):
+    """The centred embeddings of a table's rows and columns, and their shares of its mass."""
+
+    x: Float[Array, "n d"]
+    y: Float[Array, "m e"]
+    x_shares: Float[Array, " n"]
+    y_shares: Float[Array, " m"]
+
+
+class AbstractObservation(eqx.Module):
+    """A decision that was seen: an amount in each of some cells, out of a feasible set.
+
+    A subclass must give `batch_shape`, `amounts`, `costs` and `solve`. The other methods have
+    defaults. Every array field has the leading axes `batch_shape`, and the methods are called on
+    one observation, without those.
+
+    Attributes:
+        allowed: False for cells that lie outside the model. None allows all.
+        kind: How the amounts arose, which decides their standard errors: `"counts"` of independent
+            individuals, or `"amounts"` such as money.
+        clusters: An integer label for each cell. Cells that share one may have correlated errors.
+
+    Examples:
+        Each person picks the cheapest of some options, so only the rows' sums are fixed:
+
+        >>> class Choices(jg.AbstractObservation):
+        ...     people: jax.Array
+        ...     options: jax.Array
+        ...     picks: jax.Array
+        ...     batch_shape = property(lambda self: self.picks.shape[:-2])
+        ...
+        ...     def amounts(self):
+        ...         return self.picks
+        ...
+        ...     def costs(self, cost):
+        ...         return cost.pairwise(self.people, self.options)
+        ...
+        ...     def solve(self, costs):
+        ...         return jax.nn.one_hot(costs.argmin(1), costs.shape[1])
+        ...
+        ...     def effects(self):
+        ...         return (0,)
+        >>> seen = Choices(jnp.zeros((1, 1)), jnp.array([[1.0], [3.0]]), jnp.array([[0.0, 1.0]]))
+        >>> float(jg.transport_gap(jg.DiagonalCost([1]), seen))
+        4.0
     """
 
-    # None when every cell is allowed.
-    allowed: eqx.AbstractVar[Bool[Array, "*batch n m"] | None]
+    # Whether the amounts are a one-to-one matching, along the diagonal of a square table.
+    is_matching: ClassVar[bool] = False
+    # How the optimum moves with what is differentiated, as in `make_optimal_value`.
+    motion: ClassVar[Motion] = "constant"
 
     @property
     @abc.abstractmethod
@@ -30,57 +94,145 @@ class Observation(eqx.Module):
         """The leading axes, which hold separate observations."""
 
     @abc.abstractmethod
-    def amounts(self) -> Float[Array, "n m"]:
-        """The observed plan in its own unit: zero on padding and on forbidden cells."""
+    def amounts(self) -> Float[Array, "*cells"]:
+        """What was seen in each cell, in any unit: zero on padding and on forbidden cells."""
 
     @abc.abstractmethod
-    def costs(self, cost: CostModel) -> Float[Array, "n m"]:
-        """The cost of each cell, up to u(x) + v(y).
+    def costs(self, cost: AbstractCost) -> Float[Array, "*cells"]:
+        """The cost of a unit in each cell, up to terms that every feasible decision pays alike."""
 
-        Padding and forbidden cells are left for the caller to mask, and must not put NaN in a
-        gradient.
+    @abc.abstractmethod
+    def solve(self, costs: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
+        """The amounts of a feasible decision of least cost. A forbidden cell costs `inf`."""
+
+    def effects(self) -> tuple[Effect, ...]:
+        """The groups of cells whose sums every feasible decision keeps.
+
+        Each effect is an axis, or `(labels, count)`. They define chance, and the model for
+        `epsilon > 0`. The default is the rows and the columns of a table, which is the fast case.
         """
+        return (0, 1)
 
-    @abc.abstractmethod
-    def checks(self) -> list[Check]:
-        """What can be wrong with the values held, whatever the cost."""
+    def open_cells(self) -> Bool[Array, "*cells"]:
+        """The cells that a decision may use: by default the `allowed` ones whose labels have mass."""
+        live, allowed = layout_of(self).has_mass(self.amounts()), self.option("allowed")
+        return live if allowed is None else live & allowed
 
-    def margins(self) -> tuple[Float[Array, " n"], Float[Array, " m"]]:
-        """The mass of each origin and of each destination."""
-        amounts = self.amounts()
-        return amounts.sum(axis=1), amounts.sum(axis=0)
+    def option(self, name: Literal["allowed", "kind", "clusters"]) -> Any:
+        """One of the attributes that a subclass may leave out."""
+        return getattr(self, name, None)
 
     def mass(self) -> Float[Array, ""]:
-        """The total mass, by which the observation weighs in a pool. It may be zero."""
-        return self.margins()[0].sum()
+        """The total amount, by which the observation weighs in a pool. It may be zero."""
+        return self.amounts().sum()
 
-    def open_cells(self) -> Bool[Array, "n m"]:
-        """The cells that a plan with these margins may use."""
-        a, b = self.margins()
-        live = (a > 0)[:, None] & (b > 0)[None]
-        return live if self.allowed is None else live & self.allowed
+    def labels(self) -> dict[str, Labels]:
+        """The names of its `"features"`, or of the coordinates of `"x"` and `"y"`."""
+        return {}
 
-    def thinned(self, size: int) -> "Observation":
+    def aligner(self) -> Aligner:
+        """What matches further arguments with the labels of its rows and columns."""
+        return Aligner()
+
+    def unlabelled(self) -> Self:
+        """Without those labels, so that new ones compile nothing."""
+        return self
+
+    def checks(self, cost: AbstractCost) -> list[Check]:
+        """What can be wrong with the values held."""
+        amounts = self.amounts()
+        message = "The amount at {cell} is negative, NaN or infinite: correct it, or forbid it."
+        return [check_cells(~((amounts >= 0) & (amounts < jnp.inf)), message)]
+
+    def slopes(self, cost: AbstractLinearCost) -> Float[Array, "..."]:
+        """The derivative of each cell's cost in each parameter, the parameters' axes leading."""
+        values = cost.parameters
+        slopes = jax.jacfwd(lambda at: self.costs(cost.with_parameters(at)))(values)
+        return jnp.moveaxis(slopes, range(-values.ndim, 0), range(values.ndim))
+
+    def embeddings(self, cost: AbstractLinearCost) -> Embedded | None:
+        """The cost's `embeddings` of its rows and columns, if it is a table between points."""
+        return None
+
+    def sample(self, size: int) -> Self:
         """About `size` rows of it, where that is a fair sample; otherwise all of it."""
         return self
 
-    def clouds(self, cost: CostModel) -> tuple[Float[Array, "n d"], Float[Array, "m e"]] | None:
-        """The two sides as `tidy_cloud` leaves them, or None for a table that has no points."""
+    def without_outliers(self) -> Self:
+        """A copy whose far outliers are pulled in, from which a fit takes its units."""
+        return self
+
+    def swaps(self, cost: AbstractCost, size: int) -> tuple[Array, Array] | None:
+        """The costs among about `size` observed units of a table, and which cells are open."""
         return None
+
+    def batch_size(self) -> int:
+        """How many such observations a CPU should solve side by side."""
+        return 1
+
+    def cold_start(self) -> Float[Array, " duals"]:
+        """The `init` of a first solve."""
+        return jnp.zeros(0, self.mass().dtype)
+
+    def optimum(self, cost: AbstractCost, init: Float[Array, " duals"] | None) -> Optimum:
+        """`solve`, for a subclass that can do without a cost for every cell, or can warm-start."""
+        costs = jnp.where(self.open_cells(), self.costs(cost), jnp.inf)
+        best = self.solve(costs).astype(self.mass().dtype)
+        valid = (costs > -jnp.inf).all() & jnp.isfinite(best).all()
+        status = jnp.where(valid, Status.OK, Status.INVALID_INPUT).astype("int32")
+        return Optimum(jnp.where(valid, best, 0), self.cold_start(), status)
+
+    def excess(self, cost: AbstractCost, optimum: Optimum) -> Float[Array, ""]:
+        """By how much the observation is dearer than the `optimum`, per unit of mass."""
+        amounts = refuse_derivatives(self.amounts(), _NO_DERIVATIVE)
+        surplus = divide(amounts - optimum.decision, amounts.sum())
+        terms = surplus * jnp.where(surplus != 0, self.costs(cost), 0)
+        gap, size = terms.sum(), jnp.abs(terms).sum()
+        # An observation that clearly beats the solver's answer stays negative, and is reported.
+        eps = jnp.finfo(gap.dtype).eps
+        return win_ties(gap, jnp.where(gap < 0, jnp.sqrt(eps), 2 * eps) * size)
+
+    def chance(self) -> Cells:
+        """The decision of greatest entropy with the observed sums, scaled to sum to one."""
+        layout, seen = layout_of(self), lax.stop_gradient(divide(self.amounts(), self.mass()))
+        logits = jnp.where(self.open_cells(), layout.independent_logits(seen), -jnp.inf)
+        return jnp.exp(lax.stop_gradient(layout.rescale(logits, seen).logits))
+
+    def saving(self, cost: AbstractCost, chance: Cells | None = None) -> tuple[Array, Array]:
+        """What the observation saves on `chance`, per unit of mass; and the size of its terms."""
+        surplus = (self.chance() if chance is None else chance) - divide(
+            self.amounts(), self.mass()
+        )
+        terms = surplus * jnp.where(self.open_cells(), self.costs(cost), 0)
+        return jnp.sum(terms), jnp.sum(jnp.abs(terms))
+
+
+def layout_of(observed: AbstractObservation) -> AbstractLayout:
+    """The layout of one observation."""
+    shape, effects = observed.amounts().shape, observed.effects()
+    if len(shape) == 2 and [e if isinstance(e, int) else None for e in effects] == [0, 1]:
+        return Grid(shape)
+    # With no other effect, the total is kept.
+    effects = effects or ((jnp.zeros((), "int32"), 1),)
+    pairs = [
+        (lax.broadcasted_iota("int32", shape, e), shape[e]) if isinstance(e, int) else e
+        for e in effects
+    ]
+    labels = tuple(jnp.broadcast_to(jnp.asarray(own, "int32"), shape) for own, _ in pairs)
+    return CellList(labels, tuple(int(count) for _, count in pairs))
+
+
+def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check:
+    """Invalid input if any cell is bad. The message may give the first `{cell}`."""
+    place = jnp.unravel_index(jnp.argmax(bad), bad.shape)
+    details = {f"axis{k}": index for k, index in enumerate(place)}
+    cell = f"[{', '.join(f'{{{name}}}' for name in details)}]"
+    return Check(bad.any(), Status.INVALID_INPUT, message.replace("{cell}", cell), details, **named)
 
 
 def check_observation(observed: Any) -> None:
-    if not isinstance(observed, Observation):
+    if not isinstance(observed, AbstractObservation):
         raise TypeError(
-            f"`observed` must be `Pairs`, `Coupling` or `Flows`, not {type(observed).__name__}. "
-            "Join a list of groups with `Pairs.stack`."
+            "`observed` must be `Pairs`, `Coupling`, `Flows` or another `AbstractObservation`, not "
+            f"{type(observed).__name__}. Join a list of groups with `Pairs.stack`."
         )
-
-
-def chance_plan(observed: Observation) -> Float[Array, "n m"]:
-    """The plan of greatest entropy with the margins of one observation, summing to one."""
-    a, b = (divide(margin, margin.sum()) for margin in lax.stop_gradient(observed.margins()))
-    if observed.allowed is None:
-        return a[:, None] * b[None]
-    scores = jnp.where(observed.allowed, log_mass(a)[:, None] + log_mass(b)[None], -jnp.inf)
-    return jnp.exp(rescale(scores, a, b).log_plan)

@@ -1,21 +1,39 @@
 """Observed one-to-one matchings."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._core.inputs import as_mask, as_points, broadcast_batch, is_traced
-from jaxgap._core.labels import check_label_order
+from jaxgap._core.double_word import DoubleWord
+from jaxgap._core.inputs import as_mask, broadcast_batch, is_traced
+from jaxgap._core.labels import Aligner, Labels
+from jaxgap._core.loops import fold_range
+from jaxgap._core.numerics import divide
+from jaxgap._core.precision import Remainder, restored
+from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status
-from jaxgap._costs.costs import CostModel
-from jaxgap._costs.pricing import check_scale, cost_matrix, guarded_cost_matrix, tidy_cloud
-from jaxgap._data.observation import Observation
+from jaxgap._core.trees import replace
+from jaxgap._costs.base import AbstractCost, paired_costs
+from jaxgap._costs.clouds import check_resolution
+from jaxgap._costs.distance import Partners
+from jaxgap._data.observation import Optimum
+from jaxgap._data.points import AbstractPoints, read_sides
+from jaxgap._data.transport import settle
+from jaxgap._solvers.layouts.base import Cells
+
+# A CPU prices this many cells of small groups at once, which fills its cache.
+_BLOCK_CELLS = 2**16
+# A cost this many times smaller than the dearest is summed apart from it.
+_SENTINEL = 4096
 
 
-class Pairs(Observation):
+class Pairs(AbstractPoints):
     """Groups in which `x[i]` was matched with `y[i]`. Leading axes hold many groups.
 
     Attributes:
@@ -35,16 +53,24 @@ class Pairs(Observation):
     y: Float[Array, "*batch n e"]
     mask: Bool[Array, "*batch n"] | None
     allowed: Bool[Array, "*batch n n"] | None
+    remainders: tuple[Remainder | None, Remainder | None] = eqx.field(repr=False)
+    coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
+
+    kind: ClassVar = "counts"
+    is_matching: ClassVar = True
+    motion: ClassVar = "constant"
 
     def __init__(self, x: Any, y: Any, mask: Any = None, allowed: Any = None) -> None:
         # The rows are free to differ: reordering those of `y` is how a matching is written down.
-        check_label_order(x=(x, "rows coordinates"), y=(y, "columns coordinates"))
-        self.x, self.y, self.mask, self.allowed = broadcast_batch(
-            x=(as_points("x", x), "pairs x_coordinates"),
-            y=(as_points("y", y), "pairs y_coordinates"),
-            mask=(as_mask("mask", mask), "pairs"),
-            allowed=(as_mask("allowed", allowed), "pairs pairs"),
+        align = Aligner(lenient="coordinates")
+        x, y, self.coordinates = read_sides(x, y, align)
+        x, y, self.mask, self.allowed = broadcast_batch(
+            x=(x, "pairs x_coordinates"),
+            y=(y, "pairs y_coordinates"),
+            mask=(as_mask("mask", align("mask", mask, "rows")), "pairs"),
+            allowed=(as_mask("allowed", align("allowed", allowed, "rows columns")), "pairs pairs"),
         )
+        self.x, self.y, self.remainders = x.points, y.points, (x.remainder, y.remainder)
         if self.x.shape[-2] == 0:
             raise ValueError(f"`x` has shape {self.x.shape}: a group needs at least one pair.")
 
@@ -61,19 +87,35 @@ class Pairs(Observation):
         numpy: Any = jnp if is_traced(groups) else np
         sizes = [len(group.x) for group in groups]
 
-        def join(field: str, axes: int) -> Any:
-            arrays = [getattr(group, field) for group in groups]
+        def join(arrays: list, axes: int) -> Array:
             padded = []
             for array, size in zip(arrays, sizes, strict=True):
                 array = np.ones((size,) * axes, bool) if array is None else numpy.asarray(array)
                 widths = [(0, max(sizes) - size)] * axes + [(0, 0)] * (array.ndim - axes)
                 padded.append(numpy.pad(array, widths))
-            return numpy.stack(padded)
+            return jnp.asarray(numpy.stack(padded))
 
+        fields, remainders, coordinates = {}, [], []
+        for side, name in enumerate("xy"):
+            names = next(filter(None, (group.coordinates[side] for group in groups)), None)
+            parts = [group._arranged(side, names, numpy) for group in groups]
+            fields[name] = join([points for points, _ in parts], 1)
+            keeps = any(group.remainders[side] is not None for group in groups)
+            remainders.append(Remainder(join([rest for _, rest in parts], 1)) if keeps else None)
+            coordinates.append(names)
         masked = len(set(sizes)) > 1 or any(group.mask is not None for group in groups)
         restricted = any(group.allowed is not None for group in groups)
-        mask = join("mask", 1) if masked else None
-        return cls(join("x", 1), join("y", 1), mask, join("allowed", 2) if restricted else None)
+        fields["mask"] = join([group.mask for group in groups], 1) if masked else None
+        fields["allowed"] = join([group.allowed for group in groups], 2) if restricted else None
+        return replace(groups[0], **fields, remainders=(*remainders,), coordinates=(*coordinates,))
+
+    def _arranged(self, side: int, names: Labels | None, numpy: Any) -> list[Any]:
+        """One side's points and their remainder, with the coordinates in the order of `names`."""
+        points, remainder = numpy.asarray((self.x, self.y)[side]), self.remainders[side]
+        parts = [points, numpy.zeros_like(points) if remainder is None else remainder.values]
+        own = self.coordinates[side]
+        order = None if names is None or own is None else names.places_in(own, "Two groups")
+        return parts if order is None else [numpy.asarray(part)[:, order] for part in parts]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -88,7 +130,23 @@ class Pairs(Observation):
     def amounts(self) -> Float[Array, "n n"]:
         return jnp.diag(self.margins()[0])
 
-    def thinned(self, size: int) -> "Pairs":
+    def partners(self) -> Partners:
+        return Partners(*[jnp.arange(len(self.x), dtype="int32")] * 2)
+
+    def checks(self, cost: AbstractCost) -> list[Check]:
+        x, y = self.sides(cost)
+        finite = x.is_finite() & y.is_finite()
+        faults = {"Pair {pair} holds NaN or infinity: drop it, or leave it out of `mask`.": ~finite}
+        if self.allowed is not None:
+            message = "Pair {pair} was observed, but `allowed` is False there on the diagonal."
+            faults[message] = x.real & ~jnp.diagonal(self.allowed)
+        checks = [
+            Check(bad.any(), Status.INVALID_INPUT, text, {"pair": jnp.argmax(bad)})
+            for text, bad in faults.items()
+        ]
+        return [*checks, *check_resolution(cost, x, y)]
+
+    def sample(self, size: int) -> Self:
         if len(self.x) <= size:
             return self
         ranks = jnp.cumsum(self.margins()[0] > 0, dtype="int32")
@@ -96,27 +154,62 @@ class Pairs(Observation):
         wanted = jnp.where(ranks[-1] > size, steps * (ranks[-1] / size), steps).astype("int32")
         kept = jnp.searchsorted(ranks, wanted + 1).clip(max=len(self.x) - 1)
         allowed = None if self.allowed is None else self.allowed[kept[:, None], kept[None]]
-        return Pairs(self.x[kept], self.y[kept], wanted < ranks[-1], allowed)
+        rows = jax.tree.map(lambda part: part[kept], replace(self, allowed=None))
+        return replace(rows, mask=wanted < ranks[-1], allowed=allowed)
 
-    def clouds(self, cost: CostModel) -> tuple[Float[Array, "n d"], Float[Array, "n e"]]:
-        mass, _ = self.margins()
-        x, y = self.x.astype(mass.dtype), self.y.astype(mass.dtype)
-        return tidy_cloud(cost, x, mass), tidy_cloud(cost, y, mass)
+    def swaps(self, cost: AbstractCost, size: int) -> tuple[Array, Array]:
+        sample = self.sample(size)
+        return sample.costs(cost), sample.open_cells()
 
-    def costs(self, cost: CostModel) -> Float[Array, "n n"]:
-        if self.allowed is None:
-            return cost_matrix(cost, *self.clouds(cost))
-        return guarded_cost_matrix(cost, *self.clouds(cost), self.open_cells())
+    def batch_size(self) -> int:
+        return _BLOCK_CELLS // self.x.shape[-2] ** 2
 
-    def checks(self) -> list[Check]:
-        real = self.margins()[0] > 0
-        finite = jnp.isfinite(self.x).all(axis=1) & jnp.isfinite(self.y).all(axis=1)
-        faults = {"Pair {pair} holds NaN or infinity: drop it, or leave it out of `mask`.": ~finite}
+    def optimum(self, cost: AbstractCost, init: Float[Array, " n"] | None) -> Optimum:
+        found = self.clouds(cost).matched(cost, self.mask, self.allowed, init)
+        columns = jnp.where(found.columns < 0, self.partners().of_rows, found.columns)
+        return Optimum((columns, _cycle_leaders(columns)), found.column_duals, found.status)
+
+    def excess(self, cost: AbstractCost, optimum: Optimum) -> Float[Array, ""]:
+        columns, leaders = optimum.decision
+        x, y = (side.filled() for side in self.sides(cost))
+        # Each cycle of the optimum is a problem of its own, and may have origins of its own.
+        origins = jax.vmap(cost.origins, (0, 0, None))(x.points[leaders], y.points[leaders], True)
+        x, y = (
+            restored(side.points, lax.stop_gradient(origin), side.remainder)
+            for side, origin in zip((x, y), origins, strict=True)
+        )
+        # Pairs that the optimum keeps add nothing, not even rounding.
+        moved = columns != jnp.arange(len(x))
+        seen, best = (jnp.where(moved, paired_costs(cost, x, side), 0) for side in (y, y[columns]))
+        if cost.factors(x, y) is None:
+            seen, best = _without_sentinels(seen, best)
+        size = jnp.sum(jnp.abs(seen) + jnp.abs(best))
+        return divide(settle(jnp.sum(seen - best), size), self.mass())
+
+    def saving(self, cost: AbstractCost, chance: Cells | None = None) -> tuple[Array, Array]:
         if self.allowed is not None:
-            message = "Pair {pair} was observed, but `allowed` is False there on the diagonal."
-            faults[message] = ~jnp.diagonal(self.allowed)
-        checks = [
-            Check((real & bad).any(), Status.INVALID_INPUT, text, {"pair": jnp.argmax(real & bad)})
-            for text, bad in faults.items()
-        ]
-        return [*checks, check_scale(self.x, real, self.y, real)]
+            return super().saving(cost, chance)
+        clouds, shares = self.clouds(cost), divide(self.margins()[0], self.mass())
+        seen = paired_costs(cost, clouds.x, clouds.y)
+        return jnp.sum(shares * clouds.savings(cost, shares)), jnp.sum(shares * jnp.abs(seen))
+
+
+def _cycle_leaders(columns: Int32[Array, " n"]) -> Int32[Array, " n"]:
+    """The first member of each entry's cycle, by pointer doubling."""
+
+    def double(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        leaders, ahead = state
+        return jnp.minimum(leaders, leaders[ahead]), ahead[ahead]
+
+    start = jnp.arange(len(columns), dtype=columns.dtype), columns
+    return fold_range((len(columns) - 1).bit_length(), double, start)[0]
+
+
+def _without_sentinels(seen: Float[Array, " n"], best: Float[Array, " n"]) -> tuple[Array, Array]:
+    """Zero for the huge costs, if both pairings pay exactly as much in those."""
+    both = jnp.stack([seen, best])
+    huge = jnp.abs(both) * _SENTINEL > jnp.abs(both).max()
+    totals = DoubleWord(jnp.where(huge, both, 0)).total()
+    cancel = (totals.high[0] == totals.high[1]) & (totals.remainder[0] == totals.remainder[1])
+    seen, best = jnp.where(huge & cancel, slope_only(both), both)
+    return seen, best

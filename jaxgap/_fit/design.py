@@ -1,165 +1,175 @@
-"""A linear cost model seen as a vector of parameters, and the features that go with them."""
+"""The design stage: what the data say of a linear model before any solve, whatever the loss."""
 
-from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.numerics import divide, finite, power_of_two, symmetric
-from jaxgap._costs.costs import (
-    BilinearCost,
-    DiagonalCost,
-    MahalanobisCost,
-    Quadratic,
-    pair_cost,
+from jaxgap._core.numerics import divide, product, reciprocal
+from jaxgap._core.status import Check, Status
+from jaxgap._costs.base import AbstractLinearCost
+from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.features import AbstractFeatures, features_of
+from jaxgap._fit.gram import Gram, even_weights, gram_of
+from jaxgap._fit.likelihood import LIKELIHOODS, AbstractLikelihood, by_observation
+from jaxgap._fit.task import Task
+from jaxgap._fit.vectors import entries, from_vector, to_vector, vector_names
+from jaxgap._fit.whitening import Whitening, from_moments, inverse_root, moments_of
+from jaxgap._losses.exact_gap import chance_saving
+
+# Beyond this many parameters, embeddings are judged by their covariances alone.
+MOST_IN_GRAM = 400
+# The same where `allowed` hides some pairs, of which covariances know nothing.
+_MOST_IN_GRAM_IF_RESTRICTED = 2048
+# An exact fit measures its features on this many pairs of a group.
+_SAMPLED_ROWS = 1024
+# A base of which the features leave fewer roundings than this has been cancelled.
+_BASE_ROUNDINGS = 256
+# No canonical correlation is trusted beyond this.
+_MOST_CORRELATION = 0.99
+
+_ADDITIVE = (
+    "Not identified: {culprits}. On the allowed cells such a feature is a term of the origin plus "
+    "a term of the destination (to six digits), which the margins absorb. Drop it, or fix it."
 )
-from jaxgap._data.observation import Observation
-from jaxgap._data.tables import Flows, clusters_of
-from jaxgap._fit.chart import Linear, parameters_of, with_parameters
-from jaxgap._fit.features import BLOCK_ENTRIES, Blockwise, Features, Products, contract
-from jaxgap._fit.result import parameter_names
+_COLLINEAR = (
+    "Not identified: {culprits}. Once terms of the origin alone and of the destination alone are "
+    "removed, these features are collinear at this precision. Drop or fix one, or add a `ridge`."
+)
 
 
-def vector_entries(cost: Linear) -> np.ndarray:
-    """Which of the flattened parameters make up the vector: of a symmetric matrix, a triangle."""
-    entries = np.ones(parameters_of(cost).shape, bool)
-    return np.flatnonzero(np.triu(entries) if isinstance(cost, MahalanobisCost) else entries)
+class Design(eqx.Module):
+    whitening: Whitening
+    # How much the cost varies with each parameter: zero for one that the data cannot see.
+    spread: Array
+    unidentified: Bool[Array, "..."]
+    # Of the vector of parameters, in the units of the features. None if it would be too large.
+    gram: Gram | None
+    # How much of a fixed base the features cannot cancel, and the parameters that cancel the rest.
+    base_left: Float[Array, ""]
+    cancelling: Array
+
+    def identification_checks(
+        self, cost: AbstractLinearCost, among: Bool[Array, " p"]
+    ) -> list[Check]:
+        """Fail, naming them, if the data leave any of the chosen entries of the vector open."""
+        additive = to_vector(cost, self.spread == 0) if self.gram is None else self.gram.additive()
+        if self.gram is None:
+            collinear = to_vector(cost, self.unidentified) & ~additive
+        else:
+            collinear = self.gram.collinear(among)
+        faults = {_ADDITIVE: among & additive, _COLLINEAR: among & collinear}
+        return [
+            Check(
+                marks.any(), Status.NOT_IDENTIFIED, text, labels=vector_names(cost), culprits=marks
+            )
+            for text, marks in faults.items()
+        ]
 
 
-def to_vector(cost: Linear, values: Array | None = None) -> Float[Array, " p"]:
-    """The parameters of `cost`, or other values of their shape, as a vector."""
-    return (parameters_of(cost) if values is None else values).ravel()[vector_entries(cost)]
+def likelihood_of(task: Task, observed: AbstractObservation, costs: Array) -> AbstractLikelihood:
+    """On the cells that count: those of finite cost, in observations that have weight."""
+    weighed = by_observation(jnp.asarray(task.weights) > 0, costs)
+    return LIKELIHOODS[task.loss].of(observed, weighed & jnp.isfinite(costs))
 
 
-def from_vector(cost: Linear, vector: Array) -> Any:
-    """A model like `cost` that holds this vector."""
-    if isinstance(cost, MahalanobisCost):
-        return with_parameters(cost, symmetric(vector))
-    return with_parameters(cost, vector.reshape(parameters_of(cost).shape))
+def design_of(
+    task: Task, features: AbstractFeatures | None = None
+) -> tuple[Design, AbstractFeatures | None]:
+    """The design of a pooled task, and any `features` less their effects.
 
-
-def vector_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
-    names = parameter_names(cost, observed)
-    return tuple(names[entry] for entry in vector_entries(cost))
-
-
-def cost_features(cost: Linear, observed: Observation, cells: Bool[Array, "g n m"]) -> Features:
-    """The features of g observations, in the form that is quickest to sum."""
-    vector = to_vector(cost)
-    if isinstance(observed, Flows):
-        table = jnp.moveaxis(observed.features, -1, 0).astype(vector.dtype)
-        return _from_source(Partial(_rows_of, table), cells, vector)
-    x, y = _clouds(cost, observed, vector.dtype)
-    # Products are far quicker, but lose digits that a small table can afford to keep.
-    large = cells.size * vector.size > BLOCK_ENTRIES
-    # Clusters also need the features cell by cell.
-    if large and clusters_of(observed) is None and isinstance(cost, BilinearCost | MahalanobisCost):
-        # Up to u(x) + v(y), both models are -x' matrix y.
-        basis = jax.jacfwd(lambda vector: -from_vector(cost, vector).matrix)(vector)
-        x_size, y_size = (power_of_two(jnp.abs(side).max(axis=(0, 1))) for side in (x, y))
-        basis = basis * jnp.outer(x_size, y_size)[:, :, None]
-        x, y = x / x_size[None, None], y / y_size[None, None]
-        return Products(cells, x, y, basis, *_no_offsets(cells, vector))
-    return _from_source(Partial(_cell_features, cost, x, y), cells, vector)
-
-
-def swap_features(cost: Linear, pairs: Observation, cells: Bool[Array, "g n n"]) -> Features:
-    """The features of the cost of exchanging the partners of pairs i and j."""
-    vector = to_vector(cost)
-    clouds = _clouds(cost, pairs, vector.dtype)
-    if isinstance(cost, Quadratic):
-        return _from_source(Partial(_swapped_products, _factors(cost, *clouds)), cells, vector)
-    return _from_source(Partial(_swap_features, cost, *clouds), cells, vector)
-
-
-def gaussian_estimate(
-    cost: BilinearCost, observed: Observation, shares: Float[Array, " g"]
-) -> Float[Array, "d e"]:
-    """The matrix of the entropic fit at epsilon = 1 if the pairs were Gaussian: a good start.
-
-    It is minus the off-diagonal block of the inverse covariance of (x, y).
+    Without those, the data's units are measured where no outlier sways them.
     """
-    x, y = _clouds(cost, observed, shares.dtype)
-    plan = jax.vmap(lambda one: divide(one.amounts(), one.mass()))(observed).astype(shares.dtype)
-    plan = shares[:, None, None] * plan
-    of_x, of_y = (
-        contract("gnd,gne->de", side * plan.sum(axis)[..., None], side)
-        for side, axis in ((x, 2), (y, 1))
+    cost, values, boxed = task.cost, task.cost.parameters, task.bounds is not None
+    observed = (
+        task.observed if features else jax.vmap(lambda one: one.without_outliers())(task.observed)
     )
-    cross = contract("gnd,gne->de", x, contract("gnm,gme->gne", plan, y))
-    covariance = jnp.block([[of_x, cross], [cross.T, of_y]])
-    sizes = jnp.sqrt(jnp.diagonal(covariance))
-    sizes = jnp.outer(sizes, sizes)
-    # The ridge keeps the start moderate when the pairs have no noise.
-    correlation = divide(covariance, sizes) + jnp.eye(len(sizes), dtype=sizes.dtype) / 200
-    return -finite(jnp.linalg.inv(correlation) / sizes)[: len(of_x), len(of_x) :]
+    moments = jax.eval_shape(jax.vmap(lambda one: moments_of(cost, one)), observed)
+    restricted, size = observed.option("allowed") is not None, len(entries(cost))
+    most = _MOST_IN_GRAM_IF_RESTRICTED if restricted else 0 if features is None else MOST_IN_GRAM
+    gram, base = None, None
+    if moments is None or size <= most:
+        if features is None:
+            sample = jax.vmap(lambda one: one.sample(_SAMPLED_ROWS))(observed)
+            base = jax.vmap(lambda one: one.costs(cost.with_parameters(0 * values)))(sample)
+            features = features_of(cost, sample, likelihood_of(task, sample, base))
+        gram, features = gram_of(features)
+    zero = jnp.zeros((), values.dtype)
+    if moments is None:
+        assert gram is not None and features is not None
+        return _from_gram(cost, gram, features, base, boxed), features
+    moments = task.mean(Partial(moments_of, cost), observed)
+    whitening, spread, unidentified = from_moments(cost, *moments, boxed=boxed)
+    if gram is not None:
+        # If matches are allowed only within a sex, say, then that coordinate can have no weight.
+        hidden, unidentified = (
+            from_vector(cost, gram.additive()),
+            from_vector(cost, gram.unidentified()),
+        )
+        if cost.cone == "semidefinite":
+            # Only a whole row and column can go without the matrix ceasing to be a metric.
+            hidden = hidden.all(axis=0, keepdims=True) | hidden.all(axis=1, keepdims=True)
+        # Under bounds on its eigenvalues, a metric has one scale for all its entries.
+        scale = jnp.where(hidden, 0, whitening.scale) if whitening.scale.ndim else whitening.scale
+        whitening, spread = (
+            Whitening(scale, whitening.left, whitening.right),
+            jnp.where(hidden, 0, spread),
+        )
+    return Design(whitening, spread, unidentified, gram, zero, jnp.zeros_like(values)), features
 
 
-def _clouds(cost: Linear, observed: Observation, dtype: Any) -> tuple[Array, Array]:
-    x, y = jax.vmap(lambda one: one.clouds(cost))(observed)
-    return x.astype(dtype), y.astype(dtype)
+def _from_gram(
+    cost: AbstractLinearCost,
+    gram: Gram,
+    features: AbstractFeatures,
+    base: Array | None,
+    boxed: bool,
+) -> Design:
+    seen = ~gram.additive()
+    matrix = jnp.where(seen[:, None] & seen[None], gram.matrix, 0)
+    sizes, root = jnp.sqrt(jnp.diagonal(matrix)), inverse_root(matrix)
+    spread = from_vector(cost, sizes / features.scale)
+    left, cancelling = jnp.zeros_like(sizes[0]), jnp.zeros_like(sizes)
+    if base is not None:
+        even, eps = even_weights(features), jnp.finfo(sizes.dtype).eps
+        base = jnp.where(features.cells, base, 0).astype(sizes.dtype)
+        rest = features.residual(base, even, 0.0)
+        square, cancelled = (
+            jnp.sum(even * rest**2),
+            product(root, divide(features.total(even * rest), sizes)),
+        )
+        left = square - jnp.sum(cancelled**2)
+        noise = _BASE_ROUNDINGS * eps * (square + _BASE_ROUNDINGS * eps * jnp.sum(even * base**2))
+        left = jnp.sqrt(jnp.where(left > noise, left, 0))
+        cancelling = -divide(product(root, cancelled), sizes) * features.scale
+    # A cone survives only a rescaling, and the semidefinite one only a uniform one.
+    scale = reciprocal(spread.max() if cost.cone == "semidefinite" else spread)
+    whitening = Whitening(scale, root if cost.cone == "free" and not boxed else None)
+    unidentified = from_vector(cost, gram.unidentified())
+    return Design(whitening, spread, unidentified, gram, left, from_vector(cost, cancelling))
 
 
-def _from_source(source: Partial, cells: Array, vector: Array) -> Features:
-    if cells.size * vector.size <= BLOCK_ENTRIES:
-        source = Partial(_rows_of, source(slice(None)))
-    return Blockwise(cells, source, jnp.ones_like(vector), *_no_offsets(cells, vector))
+def chance_slope(task: Task, observed: AbstractObservation | None = None) -> tuple[Array, Array]:
+    """The pooled saving on chance where the parameters are zero, and its gradient in them."""
+
+    def saving(cost: AbstractLinearCost, one: AbstractObservation) -> tuple[Array, Array]:
+        zero = jnp.zeros_like(cost.parameters)
+        return jax.value_and_grad(lambda at: chance_saving(cost.with_parameters(at), one))(zero)
+
+    return task.mean(Partial(saving, task.cost), observed)
 
 
-def _rows_of(table: Float[Array, "p g n m"], rows: Any) -> Float[Array, "p g b m"]:
-    return table[:, :, rows]
+def gaussian_estimate(correlations: Float[Array, "d e"]) -> Float[Array, "d e"]:
+    """The most likely matrix at epsilon = 1, if white embeddings so correlated were Gaussian.
+
+    It is minus the off-diagonal block of their precision (Dupuy and Galichon, 2014).
+    """
+    left, canonical, right = jnp.linalg.svd(correlations, full_matrices=False)
+    gains = canonical / (1 - jnp.minimum(canonical, _MOST_CORRELATION) ** 2)
+    return product(left * gains[None], right)
 
 
-def _no_offsets(cells: Array, vector: Array) -> tuple[Array, Array]:
-    groups, n, m = cells.shape
-    u, v = (jnp.zeros((groups, size, len(vector)), vector.dtype) for size in (n, m))
-    return u, v
-
-
-def _pair_features(cost: Linear, x: Array, y: Array) -> Float[Array, " p"]:
-    return jax.grad(lambda vector: pair_cost(from_vector(cost, vector), x, y))(to_vector(cost))
-
-
-def _over_cells(features: Callable) -> Callable:
-    """From a function of one row's and one column's data to one that gives a block."""
-    return jax.vmap(jax.vmap(jax.vmap(features, (None, 0), 1), (0, None), 1), 0, 1)
-
-
-def _cell_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "p g b m"]:
-    return _over_cells(partial(_pair_features, cost))(x[:, rows], y)
-
-
-def _swap_features(cost: Linear, x: Array, y: Array, rows: Any) -> Float[Array, "p g b n"]:
-    features = partial(_pair_features, cost)
-
-    def swap(one: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
-        (x, y), (other_x, other_y) = one, other
-        return (features(x, other_y) - features(*one)) + (features(other_x, y) - features(*other))
-
-    return _over_cells(swap)((x[:, rows], y[:, rows]), (x, y))
-
-
-def _factors(cost: Quadratic, x: Array, y: Array) -> list[tuple[Array, Array]]:
-    """Pairs of shape (p, g, n) whose products add up to minus the features, up to u(x) + v(y)."""
-    x, y, entries = jnp.moveaxis(x, -1, 0), jnp.moveaxis(y, -1, 0), vector_entries(cost)
-    if isinstance(cost, DiagonalCost):
-        return [(x, y)]
-    rows, columns = np.divmod(entries, len(y))
-    if isinstance(cost, BilinearCost):
-        return [(x[rows], y[columns])]
-    mirrored = jnp.where((rows != columns)[:, None, None], x[columns], 0)
-    return [(x[rows], y[columns]), (mirrored, y[rows])]
-
-
-def _swapped_products(factors: list[tuple[Array, Array]], rows: Any) -> Float[Array, "p g b n"]:
-    """`_swap_features` in closed form, which is several times quicker."""
-
-    def apart(side: Array) -> Array:
-        return side[:, :, rows, None] - side[:, :, None]
-
-    return reduce(jnp.add, (apart(of_x) * apart(of_y) for of_x, of_y in factors))
+def is_two_sided(cost: AbstractLinearCost, design: Design) -> bool:
+    """Whether the parameters are a free matrix between two whitened sides."""
+    return cost.cone == "free" and design.whitening.right is not None

@@ -1,236 +1,257 @@
-"""Weighted sums of a cost's features over all cells, without holding a large table of them.
+"""A linear cost's features less their effects, as a linear map from parameters to cells.
 
-A feature is the derivative of a cell's cost in one parameter. The axes are g observations, n rows,
-m columns and p features.
+A feature is the derivative of a cell's cost in one entry of the parameters' vector.
 """
 
 import abc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.batching import map_problems
-from jaxgap._core.numerics import full_precision, symmetric
+from jaxgap._core.numerics import contract, power_of_two, symmetric
 from jaxgap._core.sweep import sweep
-from jaxgap._solvers.transport.additive import additive_part
+from jaxgap._core.trees import replace
+from jaxgap._costs.base import AbstractLinearCost
+from jaxgap._data.observation import AbstractObservation, Embedded
+from jaxgap._fit.likelihood import AbstractLikelihood, Cells
+from jaxgap._fit.vectors import entries, from_vector, slopes_to_vector
+from jaxgap._optimize.proximal import Vector
+from jaxgap._solvers.layouts.base import AbstractLayout, Effects
 
-# Features are made and summed this many numbers at a time.
-BLOCK_ENTRIES = 2**21
+# The most numbers to store; and the most for which that is worth the digits that products lose.
+MOST_STORED, MOST_STORED_IF_EMBEDDED = 2**26, 2**21
 # For so few features, a matrix product is several times slower than one pass over the cells.
 _MOST_SWEPT = 4
-
-Cells = Float[Array, "g n m"]
-RowSums = Float[Array, "g n p"]
-ColumnSums = Float[Array, "g m p"]
+# The roundings that a Gram matrix loses when it is expanded into products.
+_CANCELLED = 30
 
 
-def contract(subscripts: str, *operands: Array) -> Array:
-    """`einsum` at full precision."""
-    # XLA's CPU back end would fuse the product with its neighbours, and run three times slower.
-    operands = lax.optimization_barrier(operands)
-    return lax.optimization_barrier(jnp.einsum(subscripts, *operands, precision=full_precision()))
+class AbstractFeatures(eqx.Module):
+    """`scale` times the features, less `effects`, and zero outside `cells`, as weights must be.
 
-
-class Features(eqx.Module):
-    """Features that are zero outside `cells`. Weights must be zero there too."""
-
-    cells: eqx.AbstractVar[Bool[Array, "g n m"]]
-
-    @abc.abstractmethod
-    def peaks(self) -> Float[Array, " p"]:
-        """About the largest magnitude of each feature."""
-
-    @abc.abstractmethod
-    def scaled(self, factors: Float[Array, " p"]) -> Self:
-        """Each feature times its factor."""
-
-    @abc.abstractmethod
-    def less(self, u: RowSums, v: ColumnSums) -> Self:
-        """The features less `u[i] + v[j]`."""
-
-    @abc.abstractmethod
-    def dot(self, direction: Float[Array, " p"]) -> Cells:
-        """The features of each cell, combined with these coefficients."""
-
-    @abc.abstractmethod
-    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
-        """The weighted sums over each row and over each column."""
-
-    @abc.abstractmethod
-    def gram(self, weights: Cells) -> Float[Array, "p p"]:
-        """The weighted sum of the outer products."""
-
-    @abc.abstractmethod
-    def total(self, weights: Cells) -> Float[Array, " p"]:
-        """The weighted sum over all cells."""
-
-    def rounding(self, weights: Cells) -> Float[Array, " p"] | float:
-        """How much cancellation may have changed the diagonal of `gram`."""
-        return 0.0
-
-    def without_margins(self, plan: Cells, tolerance: float = 0.0) -> Self:
-        """The features less their best u_i + v_j, in least squares weighted with `plan`."""
-        solve = partial(additive_part, tolerance=tolerance)
-        return self.less(*map_problems(solve, (plan, *self.sums(plan)), 1))
-
-
-class Blockwise(Features):
-    """The features `factors * source(rows) - u[i] - v[j]`, made a few rows at a time.
-
-    Their own axis leads, so that sums run along rows. The source is never changed: once a large
-    u or v had been subtracted from it, its small entries would be lost for good.
+    The features themselves never change: once a large effect had been subtracted from them, their
+    small entries would be lost for good.
     """
 
-    cells: Bool[Array, "g n m"]
-    source: Callable[[Any], Float[Array, "p g b m"]]
-    factors: Float[Array, " p"]
-    u: RowSums
-    v: ColumnSums
+    layout: AbstractLayout
+    cells: Bool[Array, "g *cells"]
+    scale: Vector
+    effects: Effects
 
-    def block(self, rows: Int[Array, " b"] | slice) -> Float[Array, "p g b m"]:
-        """The features of these rows."""
-        u, v = jnp.moveaxis(self.u[:, rows], -1, 0), jnp.moveaxis(self.v, -1, 0)
-        rest = self.source(rows) * self.factors[:, None, None, None] - u[..., None] - v[:, :, None]
-        return jnp.where(self.cells[None, :, rows], rest, 0)
+    # How many regressions it takes to remove large effects: a second removes the first's rounding.
+    passes: ClassVar[int] = 2
 
-    def scaled(self, factors: Float[Array, " p"]) -> "Blockwise":
-        u, v = self.u * factors[None, None], self.v * factors[None, None]
-        return Blockwise(self.cells, self.source, self.factors * factors, u, v)
+    @abc.abstractmethod
+    def _combined(self, direction: Vector) -> Cells:
+        """The features as given, with these coefficients."""
 
-    def less(self, u: RowSums, v: ColumnSums) -> "Blockwise":
-        return Blockwise(self.cells, self.source, self.factors, self.u + u, self.v + v)
+    def _less(self, values: Cells, effects: Effects) -> Cells:
+        return jnp.where(
+            self.cells, jax.vmap(type(self.layout).less)(self.layout, values, effects), 0
+        )
 
-    def reduce(self, visit: Callable, table: Any, combine: Callable = jnp.add) -> tuple[Any, Any]:
-        """Call `visit(block, table's rows)` on all rows. It gives `(for each row, to combine)`.
+    def label_sums(self, values: Cells) -> Effects:
+        return jax.vmap(type(self.layout).sums)(self.layout, values)
 
-        The last block repeats a row, for which the table holds zeros.
-        """
-        groups, n, _ = self.cells.shape
-        one_row = jax.eval_shape(lambda: self.block(slice(1)))
-        size = max(1, BLOCK_ENTRIES // one_row.size)
-        if size >= n:
-            return visit(self.block(slice(None)), table)
+    def dot(self, direction: Vector) -> Cells:
+        effects = tuple(contract("glp,p->gl", part, direction) for part in self.effects)
+        return self._less(self._combined(self.scale * direction), effects)
 
-        def visit_rows(rows: Array) -> tuple[Any, Any]:
-            part = jax.tree.map(lambda t: t.at[:, rows].get(mode="fill", fill_value=0), table)
-            return visit(self.block(jnp.minimum(rows, n - 1)), part)
+    def total(self, weights: Cells) -> Vector:
+        """The weighted sum over all cells."""
+        return jax.vjp(self.dot, jnp.zeros_like(self.scale))[1](weights)[0]
 
-        def step(total: Any, rows: Array) -> tuple[Any, Any]:
-            each, part = visit_rows(rows)
-            return jax.tree.map(combine, total, part), each
+    def each(self, measure: Callable[[Cells], Any]) -> Any:
+        """`measure` of each feature, along a last axis."""
+        size, dtype = len(self.scale), self.scale.dtype
+        found = lax.map(
+            lambda k: measure(self.dot(jax.nn.one_hot(k, size, dtype=dtype))), jnp.arange(size)
+        )
+        return jax.tree.map(lambda part: jnp.moveaxis(part, 0, -1), found)
 
-        def join(blocks: Array) -> Array:
-            return jnp.moveaxis(blocks, 0, 1).reshape(groups, -1, *blocks.shape[3:])[:, :n]
-
-        rows = jnp.arange(-(-n // size) * size).reshape(-1, size)
-        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit_rows, rows[0])[1])
-        total, each = lax.scan(step, nothing, rows)
-        return jax.tree.map(join, each), total
-
-    def peaks(self) -> Float[Array, " p"]:
-        def visit(block: Array, _: None) -> tuple[None, Array]:
-            return None, jnp.abs(block).reshape(len(block), -1).max(axis=1)
-
-        return self.reduce(visit, None, jnp.maximum)[1]
-
-    def dot(self, direction: Float[Array, " p"]) -> Cells:
-        return self.reduce(lambda b, _: (contract("p,pgnm->gnm", direction, b), None), None)[0]
-
-    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
-        def visit(block: Array, weights: Array) -> tuple[Array, Array]:
-            weighted = weights[None] * block
-            rows, columns = (jnp.moveaxis(weighted.sum(axis), 0, -1) for axis in (3, 2))
-            return rows, columns
-
-        return self.reduce(visit, weights)
+    def sums(self, weights: Cells) -> Effects:
+        """The weighted sums under each label."""
+        return self.each(lambda feature: self.label_sums(weights * feature))
 
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
-        def visit(block: Array, weights: Array) -> tuple[None, Array]:
-            # Fused with the reshape, the block would be made by a division for every entry.
-            flat = lax.optimization_barrier(block).reshape(len(block), -1)
-            if len(flat) > _MOST_SWEPT:
-                return None, contract("pc,qc->pq", weights.reshape(1, -1) * flat, flat)
-            pairs = list(zip(*np.triu_indices(len(flat)), strict=True))
+        """The weighted sum of the outer products."""
+        gram = self.each(lambda feature: self.total(weights * feature))
+        return (gram + gram.T) / 2
 
-            def terms(weights: Array, *rows: Array) -> list[Array]:
-                return [weights * rows[i] * rows[j] for i, j in pairs]
+    def squares(self, weights: Cells) -> Vector:
+        """The diagonal of `gram`, if there were no effects."""
+        return self.as_given().each(lambda feature: jnp.sum(weights * feature**2))
 
-            triangle = sweep("sum " * len(pairs), terms, weights.ravel(), *flat)
-            return None, symmetric(jnp.stack(triangle))
+    def rounding(self, weights: Cells) -> Vector:
+        """How much cancellation may have changed the diagonal of `gram`."""
+        return jnp.zeros_like(self.scale)
 
-        return self.reduce(visit, weights)[1]
+    def peaks(self) -> Vector:
+        return self.each(lambda feature: jnp.abs(feature).max())
 
-    def total(self, weights: Cells) -> Float[Array, " p"]:
-        def visit(block: Array, weights: Array) -> tuple[None, Array]:
-            return None, jnp.sum(weights[None] * block, axis=3).sum(axis=(1, 2))
+    def as_given(self) -> Self:
+        return replace(self, effects=tuple(map(jnp.zeros_like, self.effects)))
 
-        return self.reduce(visit, weights)[1]
+    def absorbed(self, weights: Cells, tolerance: float = 0.0) -> Self:
+        """The residuals of a weighted regression on the effects (Frisch and Waugh, 1933)."""
+        if not self.effects:
+            return self
+        regress = partial(type(self.layout).regress, tolerance=tolerance)
+        more = map_problems(regress, (self.layout, weights, self.sums(weights)), 1)
+        return replace(self, effects=tuple(map(jnp.add, self.effects, more)))
+
+    def residual(self, values: Cells, weights: Cells, tolerance: float) -> Cells:
+        """The same, of any one table."""
+        absorb = partial(type(self.layout).absorb, tolerance=tolerance)
+        return jnp.where(self.cells, map_problems(absorb, (self.layout, values, weights), 1), 0)
 
 
-class Products(Features):
-    """The features `x[i] @ basis @ y[j] - u[i] - v[j]`, whose sums are all matrix products."""
+class Implicit(AbstractFeatures):
+    """Computed afresh for each use, in memory that does not grow with their number."""
 
-    cells: Bool[Array, "g n m"]
+    source: Callable[[Vector], Cells]
+
+    def _combined(self, direction: Vector) -> Cells:
+        return self.source(direction)
+
+
+class Stored(AbstractFeatures):
+    """Their own axis leads, so that sums run along rows."""
+
+    table: Float[Array, "p g *cells"]
+
+    def _combined(self, direction: Vector) -> Cells:
+        return contract("p,p...->...", direction, self.table)
+
+    def _rest(self) -> Float[Array, "p g *cells"]:
+        scaled = self.table * jnp.expand_dims(self.scale, range(1, self.table.ndim))
+        return jax.vmap(self._less, (0, -1))(scaled, self.effects)
+
+    def dot(self, direction: Vector) -> Cells:
+        return contract("p,p...->...", direction, self._rest())
+
+    def total(self, weights: Cells) -> Vector:
+        return self.each(lambda feature: jnp.sum(weights * feature, axis=-1).sum())
+
+    def each(self, measure: Callable[[Cells], Any]) -> Any:
+        return jax.vmap(measure, out_axes=-1)(self._rest())
+
+    def gram(self, weights: Cells) -> Float[Array, "p p"]:
+        # Fused with the reshape, the table would be made by a division for every entry.
+        flat = lax.optimization_barrier(self._rest()).reshape(len(self.table), -1)
+        if len(flat) > _MOST_SWEPT:
+            return contract("pc,qc->pq", weights.reshape(1, -1) * flat, flat)
+        pairs = list(zip(*np.triu_indices(len(flat)), strict=True))
+
+        def terms(weights: Array, *rows: Array) -> list[Array]:
+            return [weights * rows[i] * rows[j] for i, j in pairs]
+
+        return symmetric(jnp.stack(sweep("sum " * len(pairs), terms, weights.ravel(), *flat)))
+
+
+class Products(AbstractFeatures):
+    """The features of a matrix between embeddings, whose sums are all matrix products."""
+
+    cost: AbstractLinearCost
     x: Float[Array, "g n d"]
     y: Float[Array, "g m e"]
-    basis: Float[Array, "d e p"]
-    u: RowSums
-    v: ColumnSums
 
-    def peaks(self) -> Float[Array, " p"]:
-        x, y = (jnp.abs(side).max(axis=(0, 1)) for side in (self.x, self.y))
-        return contract("d,e,dep->p", x, y, jnp.abs(self.basis))
+    # The embeddings are centred.
+    passes: ClassVar = 1
 
-    def scaled(self, factors: Float[Array, " p"]) -> "Products":
-        basis, u, v = (part * factors[None, None] for part in (self.basis, self.u, self.v))
-        return Products(self.cells, self.x, self.y, basis, u, v)
+    def _combined(self, direction: Vector) -> Cells:
+        return _embedded_costs(self.cost, self.x, self.y, direction)
 
-    def less(self, u: RowSums, v: ColumnSums) -> "Products":
-        return Products(self.cells, self.x, self.y, self.basis, self.u + u, self.v + v)
+    def _pull(self, by_entry: Float[Array, "d e ..."]) -> Float[Array, "... p"]:
+        pulled = jnp.moveaxis(slopes_to_vector(self.cost, by_entry), 0, -1)
+        return pulled * jnp.expand_dims(self.scale, range(pulled.ndim - 1))
 
-    def dot(self, direction: Float[Array, " p"]) -> Cells:
-        left = contract("gnd,de->gne", self.x, contract("dep,p->de", self.basis, direction))
-        u, v = (contract("gnp,p->gn", part, direction) for part in (self.u, self.v))
-        rest = contract("gne,gme->gnm", left, self.y) - u[:, :, None] - v[:, None]
-        return jnp.where(self.cells, rest, 0)
+    def peaks(self) -> Vector:
+        return self._pull(jnp.outer(*(jnp.abs(side).max(axis=(0, 1)) for side in (self.x, self.y))))
 
-    def total(self, weights: Cells) -> Float[Array, " p"]:
-        cross = contract("gnd,gne->de", self.x, contract("gnm,gme->gne", weights, self.y))
-        of_rows = contract("gn,gnp->p", weights.sum(axis=2), self.u)
-        of_columns = contract("gm,gmp->p", weights.sum(axis=1), self.v)
-        return contract("de,dep->p", cross, self.basis) - of_rows - of_columns
+    def squares(self, weights: Cells) -> Vector:
+        squares = contract("gnd,gne->de", self.x**2, contract("gnm,gme->gne", weights, self.y**2))
+        return self._pull(squares) * self.scale
 
-    def sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
-        rows, columns = self._product_sums(weights)
-        rows -= weights.sum(axis=2)[..., None] * self.u + contract("gnm,gmp->gnp", weights, self.v)
-        columns -= weights.sum(axis=1)[..., None] * self.v
-        return rows, columns - contract("gnm,gnp->gmp", weights, self.u)
+    def rounding(self, weights: Cells) -> Vector:
+        return _CANCELLED * jnp.finfo(self.scale.dtype).eps * self.squares(weights)
+
+    def _given_sums(self, weights: Cells) -> tuple[Array, Array]:
+        rows = jnp.einsum("gnd,gne->degn", self.x, contract("gnm,gme->gne", weights, self.y))
+        columns = jnp.einsum("gmd,gme->degm", contract("gnm,gnd->gmd", weights, self.x), self.y)
+        return -self._pull(rows), -self._pull(columns)
+
+    def sums(self, weights: Cells) -> Effects:
+        (rows, columns), (u, v) = self._given_sums(weights), self.effects
+        rows -= weights.sum(axis=2)[..., None] * u + contract("gnm,gmp->gnp", weights, v)
+        columns -= weights.sum(axis=1)[..., None] * v + contract("gnm,gnp->gmp", weights, u)
+        return rows, columns
 
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         xx, yy = (side[..., None] * side[..., None, :] for side in (self.x, self.y))
         fourth = contract("gnac,gnbd->abcd", xx, contract("gnm,gmbd->gnbd", weights, yy))
-        square = contract("abp,abcd,cdq->pq", self.basis, fourth, self.basis)
-        rows, columns = self._product_sums(weights)
-        rows -= weights.sum(axis=2)[..., None] * self.u / 2 + contract(
-            "gnm,gmp->gnp", weights, self.v
+        (rows, columns), (u, v) = self._given_sums(weights), self.effects
+        rows -= weights.sum(axis=2)[..., None] * u / 2 + contract("gnm,gmp->gnp", weights, v)
+        columns -= weights.sum(axis=1)[..., None] * v / 2
+        cross = contract("gnp,gnq->pq", u, rows) + contract("gmp,gmq->pq", v, columns)
+        return self._pull(self._pull(fourth)) - cross - cross.T
+
+
+def features_of(
+    cost: AbstractLinearCost, observed: AbstractObservation, likelihood: AbstractLikelihood
+) -> AbstractFeatures:
+    """Those of the likelihood's logits, each scaled to a size near 1, in the quickest form."""
+    size, dtype, cells = len(entries(cost)), cost.parameters.dtype, likelihood.cells
+    effects = tuple(
+        jnp.zeros((len(cells), count, size), dtype) for count in likelihood.layout.counts
+    )
+    common = likelihood.layout, cells, jnp.ones(size, dtype), effects
+    sides: Embedded | None = jax.vmap(lambda one: one.embeddings(cost))(observed)
+    is_matrix = sides is not None and cost.parameters.ndim == 2
+    if is_matrix and cells.size * size > MOST_STORED_IF_EMBEDDED and not likelihood.is_pairwise:
+        assert sides is not None
+        features = Products(*common, cost, sides.x.astype(dtype), sides.y.astype(dtype))
+    elif cells.size * size > MOST_STORED:
+        features = Implicit(
+            *common, Partial(partial(_slope, likelihood.link), cost, observed, sides)
         )
-        columns -= weights.sum(axis=1)[..., None] * self.v / 2
-        cross = contract("gnp,gnq->pq", self.u, rows) + contract("gmp,gmq->pq", self.v, columns)
-        return square - cross - cross.T
+    elif sides is not None and likelihood.is_pairwise:
+        features = Stored(*common, _swapped_products(cost, sides).astype(dtype))
+    else:
+        slopes = jax.vmap(lambda one: one.slopes(cost), out_axes=cost.parameters.ndim)(observed)
+        features = Stored(*common, likelihood.link(slopes_to_vector(cost, slopes)).astype(dtype))
+    return replace(features, scale=1 / power_of_two(features.peaks()))
 
-    def rounding(self, weights: Cells) -> Float[Array, " p"]:
-        squares = contract("gnd,gne->de", self.x**2, contract("gnm,gme->gne", weights, self.y**2))
-        return 30 * jnp.finfo(squares.dtype).eps * contract("de,dep->p", squares, self.basis**2)
 
-    def _product_sums(self, weights: Cells) -> tuple[RowSums, ColumnSums]:
-        rows = self.x[..., None] * contract("gnm,gme->gne", weights, self.y)[..., None, :]
-        columns = contract("gnm,gnd->gmd", weights, self.x)[..., None] * self.y[..., None, :]
-        rows, columns = (contract("gnde,dep->gnp", side, self.basis) for side in (rows, columns))
-        return rows, columns
+def _embedded_costs(cost: AbstractLinearCost, x: Array, y: Array, direction: Vector) -> Cells:
+    return -contract("gne,gme->gnm", cost.with_parameters(from_vector(cost, direction)).weigh(x), y)
+
+
+def _slope(
+    link: Callable,
+    cost: AbstractLinearCost,
+    observed: AbstractObservation,
+    sides: Embedded | None,
+    direction: Vector,
+) -> Cells:
+    def costs(values: Array) -> Cells:
+        return jax.vmap(lambda one: one.costs(cost.with_parameters(values)))(observed)
+
+    if sides is not None:
+        return link(_embedded_costs(cost, sides.x, sides.y, direction))
+    return link(jax.jvp(costs, (cost.parameters,), (from_vector(cost, direction),))[1])
+
+
+def _swapped_products(cost: AbstractLinearCost, sides: Embedded) -> Float[Array, "p g n n"]:
+    """From differences, which keep their digits in clusters far apart."""
+    x, y = (jnp.moveaxis(side[:, :, None] - side[:, None], -1, 0) for side in sides[:2])
+    return x * y if cost.parameters.ndim == 1 else slopes_to_vector(cost, x[:, None] * y[None])

@@ -1,177 +1,154 @@
-"""The two smooth losses, as functions of logits that move linearly with a cost's parameters.
+"""The two smooth losses, as functions of logits that are linear in the costs.
 
-A logit is the log of the fitted plan for the entropic loss, and the log odds of a swap for the swap
-loss. Losses here are pooled over g observations, and are in units of epsilon.
+Every array here has a leading axis of g observations. Losses are per unit of mass, in units of
+epsilon.
 """
 
 import abc
-from typing import NamedTuple
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.batching import map_problems
-from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.numerics import divide, log_mass
-from jaxgap._core.status import Check
-from jaxgap._fit.collinearity import Spread
-from jaxgap._fit.design import cost_features, swap_features
-from jaxgap._fit.features import Cells, Features
-from jaxgap._fit.identification import centred, in_units, spread_of
-from jaxgap._fit.task import Task
-from jaxgap._losses.entropic_gap import check_costs
-from jaxgap._losses.swap import swap_costs, swap_weights
-from jaxgap._solvers.transport.entropic import check_convergence
-from jaxgap._solvers.transport.scaling import anneal, rescale
+from jaxgap._core.numerics import divide
+from jaxgap._data.observation import AbstractObservation, layout_of
+from jaxgap._solvers.layouts.base import AbstractLayout, Fitted, divergence
+from jaxgap._solvers.layouts.cell_list import CellList
+
+Cells = Float[Array, "g *cells"]
 
 
-def tie(logits: Cells) -> float:
-    """Logits this close count as equal."""
-    return float(jnp.finfo(logits.dtype).eps) ** 0.7
+class AbstractLikelihood(eqx.Module):
+    """A loss that is convex in the logits. Those are `-link(costs) / epsilon` plus the effects."""
 
+    layout: eqx.AbstractVar[AbstractLayout]
+    cells: eqx.AbstractVar[Bool[Array, "g *cells"]]
+    # The observed shares of the cells that the logits predict.
+    seen: eqx.AbstractVar[Cells]
+    # Whether the same cells come twice, as (i, j) and (j, i), and are correlated along each row.
+    is_pairwise: eqx.AbstractClassVar[bool]
 
-class Expansion(NamedTuple):
-    """The loss near some logits. `features` say how the logits move with the parameters."""
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, observed: AbstractObservation, usable: Bool[Array, "g *cells"]) -> Self:
+        """For these observations, on the `usable` ones of their cells."""
 
-    features: Features
-    slopes: Cells
-    curvatures: Cells
-
-    def gradient(self) -> Float[Array, " p"]:
-        return self.features.total(self.slopes)
-
-    def hessian(self) -> Float[Array, "p p"]:
-        return self.features.gram(self.curvatures)
-
-
-class Likelihood(eqx.Module):
-    """A loss that is convex in the parameters behind `features`."""
-
-    features: eqx.AbstractVar[Features]
+    @staticmethod
+    @abc.abstractmethod
+    def link(costs: Float[Array, "..."]) -> Float[Array, "..."]: ...
 
     @abc.abstractmethod
-    def value(self, logits: Cells) -> Float[Array, ""]:
-        """The loss per unit of mass."""
+    def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
+        """The logits of these costs."""
 
     @abc.abstractmethod
-    def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
-        """The model's logits, from ones moved along an expansion, and whether they were found."""
+    def settle(self, logits: Cells) -> Fitted:
+        """Logits that have moved a little, with their effects put right."""
 
     @abc.abstractmethod
-    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
-        """How these logits move with the parameters, from `features` as they were at other logits.
-
-        In a large table the share `tolerance` of the difference may be left.
-        """
+    def terms(self, logits: Cells) -> Cells:
+        """What each cell adds to the loss."""
 
     @abc.abstractmethod
-    def expand(self, logits: Cells, features: Features) -> Expansion:
-        """The derivatives, given features that have followed the logits."""
-
-    @abc.abstractmethod
-    def occupied(self) -> Bool[Array, "g n m"]:
-        """The cells whose logits cannot fall for ever, since something was observed there."""
-
-    @abc.abstractmethod
-    def only_gains(self, change: Cells) -> Bool[Array, ""]:
-        """True only if the loss falls for ever along this change, which is NaN off the cells."""
+    def derivatives(self, logits: Cells) -> tuple[Cells, Cells]:
+        """The first and the second, in each cell's logit."""
 
 
-class Entropic(Likelihood):
-    """KL(observed, fitted plan). Each table of `seen` sums to one, and so do the `shares`."""
+class Poisson(AbstractLikelihood):
+    """KL(observed, fitted plan): the entropic gap. A logit is the logarithm of that plan."""
 
-    features: Features
+    layout: AbstractLayout
+    cells: Bool[Array, "g *cells"]
     seen: Cells
-    log_seen: Cells
-    shares: Float[Array, "g 1 1"]
 
-    def value(self, logits: Cells) -> Float[Array, ""]:
-        terms = self.shares * self.seen * jnp.where(self.seen > 0, self.log_seen - logits, 0)
-        return jnp.maximum(terms.sum(), 0)
+    is_pairwise: ClassVar = False
 
-    def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
-        scaled = map_problems(rescale, (logits, self.seen.sum(axis=2), self.seen.sum(axis=1)), 1)
-        return scaled.log_plan, scaled.converged.all()
+    @classmethod
+    def of(cls, observed: AbstractObservation, usable: Bool[Array, "g *cells"]) -> Self:
+        def of_one(one: AbstractObservation, usable: Array) -> Self:
+            cells = one.open_cells() & usable
+            amounts = jnp.where(cells, one.amounts(), 0)
+            return cls(layout_of(one), cells, divide(amounts, amounts.sum()))
 
-    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
-        # The margins hold, so the plan answers only to what is not u_i + v_j.
-        return features.without_margins(jnp.exp(logits), tolerance)
+        return jax.vmap(of_one)(observed, usable)
 
-    def expand(self, logits: Cells, features: Features) -> Expansion:
+    @staticmethod
+    def link(costs: Array) -> Array:
+        return costs
+
+    def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
+        costs = jnp.where(self.cells, costs, jnp.inf)
+        fit = Partial(type(self.layout).fit, epsilon=epsilon)
+        return map_problems(fit, (self.layout, costs, self.seen.astype(costs.dtype)), 1)
+
+    def settle(self, logits: Cells) -> Fitted:
+        seen = self.seen.astype(logits.dtype)
+        return map_problems(type(self.layout).rescale, (self.layout, logits, seen), 1)
+
+    def terms(self, logits: Cells) -> Cells:
+        return divergence(self.seen, logits)
+
+    def derivatives(self, logits: Cells) -> tuple[Cells, Cells]:
         plan = jnp.exp(logits)
-        return Expansion(features, self.shares * (plan - self.seen), self.shares * plan)
-
-    def occupied(self) -> Bool[Array, "g n m"]:
-        return self.seen > 0
-
-    def only_gains(self, change: Cells) -> Bool[Array, ""]:
-        # It must favour each row's observed cells over its others.
-        change = jnp.where(self.features.cells, change, -jnp.inf)
-        behind = jnp.where(self.features.cells, change.max(axis=2, keepdims=True) - change, 0)
-        return (behind.max() > 1) & ~jnp.any(self.occupied() & (behind > tie(change)))
+        return plan - self.seen, plan
 
 
-class Swap(Likelihood):
-    """The logistic loss on swaps of two pairs."""
+class Swap(AbstractLikelihood):
+    """The logistic loss on swaps of two pairs. A logit is the log odds of the swap.
 
-    features: Features
-    weights: Cells
+    Given everyone else's partner, pairs i and j stay as they are or swap, at odds that involve only
+    their four costs. So this conditional likelihood has no bias, however small the group.
+    """
 
-    def value(self, logits: Cells) -> Float[Array, ""]:
-        return jnp.sum(self.weights * jax.nn.softplus(logits))
+    layout: AbstractLayout
+    cells: Bool[Array, "g n n"]
+    # Each swap's share of its group's loss, split between its cells (i, j) and (j, i).
+    share: Float[Array, "g 1 1"]
 
-    def settle(self, logits: Cells) -> tuple[Cells, Bool[Array, ""]]:
-        return logits, jnp.array(True)
+    is_pairwise: ClassVar = True
 
-    def follow(self, logits: Cells, features: Features, tolerance: float) -> Features:
-        return features
+    @classmethod
+    def of(cls, observed: AbstractObservation, usable: Bool[Array, "g n n"]) -> Self:
+        cells, size = jax.vmap(lambda one: (one.open_cells(), one.mass()))(observed)
+        cells &= usable & ~jnp.eye(cells.shape[-1], dtype=bool)[None]
+        share = divide(jnp.ones_like(size), size * (size - 1))
+        return cls(CellList((), ()), cells & cells.mT, share[:, None, None])
 
-    def expand(self, logits: Cells, features: Features) -> Expansion:
-        slopes = self.weights * jax.nn.sigmoid(logits)
-        return Expansion(features, slopes, slopes * jax.nn.sigmoid(-logits))
+    @property
+    def seen(self) -> Cells:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return jnp.zeros(self.cells.shape, self.share.dtype)
 
-    def occupied(self) -> Bool[Array, "g n m"]:
-        return jnp.zeros(self.weights.shape, bool)
+    @staticmethod
+    def link(costs: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+        """What it costs for pairs i and j to exchange partners."""
+        excess = costs - jnp.diagonal(costs, axis1=-2, axis2=-1)[..., None]
+        return excess + excess.mT
 
-    def only_gains(self, change: Cells) -> Bool[Array, ""]:
-        return jnp.any(change < -1) & ~jnp.any(change > tie(change))
+    def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
+        return self.settle(jnp.where(self.cells, -self.link(costs) / epsilon, -jnp.inf))
+
+    def settle(self, logits: Cells) -> Fitted:
+        return Fitted(logits, jnp.ones(len(logits), bool))
+
+    def terms(self, logits: Cells) -> Cells:
+        return self.share * jax.nn.softplus(logits)
+
+    def derivatives(self, logits: Cells) -> tuple[Cells, Cells]:
+        slopes = self.share * jax.nn.sigmoid(logits)
+        return slopes, slopes * jax.nn.sigmoid(-logits)
 
 
-class Model(NamedTuple):
-    """A likelihood at one cost. Its parameters are the cost's over `units`, whatever theirs are."""
-
-    likelihood: Likelihood
-    logits: Cells
-    units: Float[Array, " p"]
-    # With every cell weighing the same.
-    spread: Spread
+# An exact fit takes the shape of its features from the entropic model.
+LIKELIHOODS: dict[str, type[AbstractLikelihood]] = {
+    "exact": Poisson,
+    "entropic": Poisson,
+    "swap": Swap,
+}
 
 
-def build_model(task: Task) -> tuple[Model, list[Check]]:
-    """The model at the cost of a task that is lined up, and the checks of that cost."""
-    cost, observed, shares, epsilon = task[:4]
-    assert shares is not None
-    costs = jax.vmap(lambda one: one.costs(cost))(observed).astype(shares.dtype)
-    amounts = jax.vmap(lambda one: one.amounts())(observed).astype(shares.dtype)
-    cells = jax.vmap(lambda one: one.open_cells())(observed)
-    checks = [jax.vmap(check_costs)(costs, amounts, cells)]
-    shares = shares[:, None, None]
-    cells &= (shares > 0) & jnp.isfinite(costs)
-
-    if task.loss == "swap":
-        weights = jnp.where(cells & cells.mT, shares * jax.vmap(swap_weights)(observed), 0)
-        features, units = in_units(swap_features(cost, observed, weights > 0), epsilon)
-        logits = jnp.where(weights > 0, -swap_costs(costs) / epsilon, -jnp.inf)
-        return Model(Swap(features, weights), logits, units, spread_of(features)), checks
-
-    features, units = in_units(cost_features(cost, observed, cells), epsilon)
-    features = centred(features)
-    amounts = jnp.where(cells, amounts, 0)
-    seen = divide(amounts, amounts.sum(axis=(1, 2), keepdims=True))
-    problems = DoubleWord(costs).where(cells, jnp.inf), seen.sum(axis=2), seen.sum(axis=1)
-    fitted, _ = map_problems(jax.tree_util.Partial(anneal, epsilon=epsilon), problems, 1)
-    likelihood = Entropic(features, seen, log_mass(seen), shares)
-    model = Model(likelihood, fitted.log_plan, units, spread_of(features))
-    return model, [*checks, check_convergence(fitted.converged)]
+def by_observation(shares: Float[Array, " g"], like: Cells) -> Array:
+    return jnp.expand_dims(shares, range(1, like.ndim))

@@ -1,198 +1,231 @@
-"""Newton's method on a likelihood, as a loss and a solver for the one minimisation loop."""
+"""Newton's method on a likelihood whose logits are linear in the parameters.
 
-from typing import Any, NamedTuple
+The effects are solved for at every step. Logits are moved rather than rebuilt, so their rounding
+shrinks with the steps.
+"""
+
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
-from jaxgap._core.numerics import product
-from jaxgap._core.slopes import slope_only
-from jaxgap._fit.collinearity import Spread
-from jaxgap._fit.features import Cells, Features
-from jaxgap._fit.likelihood import Model, tie
-from jaxgap._fit.quadratic import Restraints, Vector, minimise_quadratic
-from jaxgap._optimize.solver import Advice, Solver, Trial
+from jaxgap._core.loops import cond, while_loop
+from jaxgap._core.numerics import finite, log_mass
+from jaxgap._core.trees import replace
+from jaxgap._fit.design import MOST_IN_GRAM
+from jaxgap._fit.features import AbstractFeatures
+from jaxgap._fit.gram import Gram
+from jaxgap._fit.likelihood import AbstractLikelihood, Cells, by_observation
+from jaxgap._fit.separation import drained_cells
+from jaxgap._optimize.proximal import (
+    AbstractHessian,
+    DenseHessian,
+    ImplicitHessian,
+    ProximalTerm,
+    Vector,
+    minimise_quadratic,
+)
+from jaxgap._solvers.layouts.base import Effects
 
 # A step raises no logit further than this above zero: the quadratic model knows nothing of there.
 _CEILING = 100.0
-# Steps in a row that only empty some cells, after which the data count as separated. Near a true
-# minimum steps shrink quadratically, so they cannot look like that for long.
-_PATIENCE = 3
+# Nor any cell this far above what was seen in it, from where it would come back by 1 a step.
+_OVERSHOOT = 3.0
 # Above this moment residual a search has neither ended nor run away.
 _NEAR = 0.03
-# Each expansion starts from the last one, and its Hessian is off by only the square of this.
+# Each regression on the effects starts from the last, and the Hessian is off by the square of this.
 _ROUGHLY = 0.03
+# The value may rise by this many roundings and still count as level.
+_ROUNDINGS = 32
+# A search whose value has not fallen in this many steps is lost in rounding.
+_PATIENCE = 100
 
 
-class Search(NamedTuple):
+class Regression(eqx.Module):
+    """A likelihood and its features. The point is the parameters over `units`."""
+
+    likelihood: AbstractLikelihood
+    features: AbstractFeatures
+    shares: Float[Array, " g"]
+    units: Vector
+    # About each feature's mean square, less its effects.
+    squares: Vector
+    # The point nearest to zero, and its logits up to effects.
+    origin: Vector
+    origin_logits: Cells | Float[Array, ""]
+
+    def value(self, logits: Cells) -> Float[Array, ""]:
+        return jnp.sum(by_observation(self.shares, logits) * self.likelihood.terms(logits))
+
+    def derivatives(self, logits: Cells) -> tuple[Cells, Cells]:
+        slopes, curvatures = self.likelihood.derivatives(logits)
+        return by_observation(self.shares, logits) * slopes, by_observation(
+            self.shares, logits
+        ) * curvatures
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether there are so few parameters that their Hessian is worth forming."""
+        return len(self.units) <= MOST_IN_GRAM
+
+
+class Iterate(NamedTuple):
     """The best point so far, and the step from it that is to be tried next."""
 
     point: Vector
     logits: Cells
-    # The arrays of the last expansion's features. Where the plan has all but split into blocks, it
-    # no longer fixes their u_i + v_j, and the last known one is the best guess.
-    features: Features
+    # Those of the features. Where the plan has all but split into blocks it no longer fixes them,
+    # and the last known ones are the best guess.
+    effects: Effects
     value: Float[Array, ""]
     gradient: Vector
-    curvature: Spread
+    curvature: Gram | None
     target: Vector
     # How the logits move on the way to `target`.
     change: Cells
     # The distance between the observed and fitted means of the features, in standard deviations.
     residual: Float[Array, ""]
-    last_step: Bool[Array, ""]
-    receding: Int[Array, ""]
-    improved: Bool[Array, ""]
+    # Whether the step is, or is to be, the first from afar.
+    is_opening: Bool[Array, ""]
+    is_last: Bool[Array, ""]
+    converged: Bool[Array, ""]
+    # Empty cells that a step could drain for ever; and those found to be no separation.
+    drained: Bool[Array, "g *cells"]
+    cleared: Bool[Array, "g *cells"]
     finished: Bool[Array, ""]
+    idle: Int32[Array, ""]
+    steps: Int32[Array, ""]
+    history: Float[Array, " max_steps"]
 
-    def separated(self) -> Bool[Array, ""]:
-        return self.receding >= _PATIENCE
+    @staticmethod
+    def at(regression: Regression, point: Vector, logits: Cells, is_far: bool) -> "Iterate":
+        no, far, size = jnp.array(False), jnp.array(jnp.inf, point.dtype), len(point)
+        blank = (
+            Gram(jnp.zeros((size, size), point.dtype), 0 * point) if regression.is_dense else None
+        )
+        nowhere, zero = jnp.zeros(logits.shape, bool), jnp.int32(0)
+        state = point, logits, regression.features.effects, far, 0 * point, blank
+        step = point, jnp.zeros_like(logits), far, jnp.array(is_far), no, no
+        return Iterate(*state, *step, nowhere, nowhere, no, zero, zero, point[:0])
 
-    def restarted(self, hopeless: Bool[Array, ""]) -> "Search":
-        """A search for another loss, from this point. A hopeless one ends at its first step."""
+    def restarted(self, hopeless: Bool[Array, ""], max_steps: int) -> "Iterate":
+        """A search for another penalty, from this point. A hopeless one ends at its first step."""
+        fresh = optax.tree.zeros_like((self.change, self.drained, self.finished, self.steps))
         return self._replace(
             value=jnp.full_like(self.value, jnp.inf),
             target=self.point,
-            change=jnp.zeros_like(self.change),
-            last_step=hopeless,
-            receding=jnp.zeros_like(self.receding),
+            change=fresh[0],
+            is_last=hopeless,
+            converged=fresh[2],
+            drained=fresh[1],
+            finished=fresh[2],
+            idle=fresh[3],
+            steps=fresh[3],
+            history=jnp.full(max_steps, jnp.nan, self.value.dtype),
         )
 
 
-def begin_search(model: Model, point: Vector) -> Search:
-    """A search from the feasible point at which the model was built."""
-    no, far = jnp.array(False), jnp.array(jnp.inf, point.dtype)
-    return Search(
-        point=point,
-        logits=model.logits,
-        features=eqx.filter(model.likelihood.features, eqx.is_array),
-        value=far,
-        gradient=jnp.zeros_like(point),
-        curvature=model.spread,
-        target=point,
-        change=jnp.zeros_like(model.logits),
-        residual=far,
-        last_step=no,
-        receding=jnp.int32(0),
-        improved=no,
-        finished=no,
+@eqx.filter_jit
+def advance(regression: Regression, term: ProximalTerm, run: Iterate, until: ArrayLike) -> Iterate:
+    """Take steps until the search converges, stalls, or finds cells that it could drain for ever."""
+
+    def step(now: Iterate) -> Iterate:
+        logits, settled = regression.likelihood.settle(now.logits + now.change)
+        value = regression.value(logits) + term.penalty(now.target)
+        rounding = _ROUNDINGS * jnp.finfo(value.dtype).eps * (1 + now.value)
+        improved = settled.all() & (value <= now.value + rounding)
+        idle = jnp.where(improved & ~(now.value - value <= finite(rounding)), 0, now.idle + 1)
+        tried = now.target, logits, value
+        point, logits, value = optax.tree.where(improved, tried, (now.point, now.logits, now.value))
+        # An opening step need not lead downhill, so one that fails is replaced and not shortened.
+        aims = ~now.is_last & (improved | (now.is_opening & (now.steps > 0)))
+        kept = now._replace(
+            point=point, logits=logits, value=value, is_opening=now.is_opening & (now.steps == 0)
+        )
+        halved = kept._replace(target=(point + now.target) / 2, change=now.change / 2)
+        following = cond(aims, lambda: _aim(regression, term, kept), lambda: halved)
+        return following._replace(
+            converged=now.is_last,
+            finished=now.is_last | following.drained.any() | (idle >= _PATIENCE),
+            idle=idle,
+            steps=now.steps + 1,
+            history=now.history.at[now.steps].set(value),
+        )
+
+    return while_loop(lambda now: (now.steps < until) & ~now.finished, step, run)
+
+
+def _aim(regression: Regression, term: ProximalTerm, now: Iterate) -> Iterate:
+    """Expand the loss at the point, take the next target, and judge the step to it."""
+    point, logits, eps = now.point, now.logits, jnp.finfo(now.point.dtype).eps
+    features = replace(regression.features, effects=now.effects)
+    slopes, curvatures = regression.derivatives(logits)
+    if regression.is_dense:
+        if not regression.likelihood.is_pairwise:
+            opening = Partial(_halfway, regression, logits, slopes, curvatures)
+            slopes, curvatures = cond(now.is_opening, opening, lambda: (slopes, curvatures))
+        features = features.absorbed(curvatures, _ROUGHLY)
+        # Curvature that is lost in rounding must not draw a long step.
+        matrix, noise = features.gram(curvatures), features.rounding(curvatures) / 4
+        hessian: AbstractHessian = DenseHessian(matrix + jnp.diag(noise))
+        curvature, moved = Gram(matrix, noise + (4 * eps) ** 2), features.dot
+    else:
+        curvature, moved = (
+            None,
+            lambda step: features.residual(features.dot(step), curvatures, _ROUGHLY**2),
+        )
+        diagonal = regression.squares * curvatures.sum()
+        hessian = ImplicitHessian(lambda step: features.total(curvatures * moved(step)), diagonal)
+    gradient = features.total(slopes)
+    target = minimise_quadratic(point, gradient, hessian, term)
+    step, change = target - point, moved(target - point)
+    residual = jnp.sqrt(jnp.abs(jnp.sum(step * hessian.times(step))))
+
+    def judge() -> tuple[Array, Array]:
+        """The moments also come to match as an estimate runs away, but the logits keep moving."""
+        still = jnp.all(jnp.abs(change) <= eps**0.4 * (1 + jnp.abs(logits)))
+        ways = (step, change), (point - regression.origin, logits - regression.origin_logits)
+        drained = [drained_cells(regression.likelihood, term, *way) & ~now.cleared for way in ways]
+        # One more step squares what error is left.
+        return still & (residual <= eps**0.5), drained[0] | drained[1]
+
+    is_near = (residual < _NEAR) & ~now.is_opening
+    is_last, drained = cond(is_near, judge, lambda: (now.is_last, now.drained))
+    fraction = _safe_fraction(regression.likelihood, logits, change)
+    return now._replace(
+        effects=features.effects,
+        gradient=gradient,
+        curvature=curvature,
+        target=jnp.where(fraction < 1, point + fraction * step, target),
+        change=fraction * change,
+        residual=residual,
+        is_last=is_last,
+        drained=drained,
     )
 
 
-class NewtonLoss(eqx.Module):
-    """The penalised loss at the search's target. The next search is its state.
+def _halfway(
+    regression: Regression, logits: Cells, slopes: Cells, plan: Cells
+) -> tuple[Cells, Cells]:
+    """The expansion about the mean of the fitted and observed plans, as a GLM's first step takes it.
 
-    Logits are moved rather than rebuilt, so their rounding shrinks with the steps.
+    It is a regression on logarithms, which lands near cells that are off by a large factor.
     """
-
-    model: Model
-    # The parameters nearest to zero, and their logits up to u_i + v_j.
-    origin: Vector
-    origin_logits: Cells | Float[Array, ""]
-    restraints: Restraints
-    epsilon: Float[Array, ""]
-
-    def __call__(
-        self, point: Vector, _data: Any, _key: Any, search: Search
-    ) -> tuple[Array, Search]:
-        logits, found = self.model.likelihood.settle(search.logits + search.change)
-        value = self.model.likelihood.value(logits) + self.restraints.penalty(search.target)
-        rounding = 32 * jnp.finfo(value.dtype).eps * (1 + search.value)
-        improved = found & (value <= search.value + rounding)
-        moved = search._replace(point=search.target, logits=logits, value=value)
-        halved = search._replace(
-            target=(search.point + search.target) / 2, change=search.change / 2
-        )
-        branch = jnp.where(improved, jnp.where(search.last_step, 1, 2), 0)
-        following = lax.switch(branch, [lambda: halved, lambda: moved, lambda: self._aim(moved)])
-        finished = search.last_step | following.separated()
-        value = self.epsilon * (value + jnp.sum(following.gradient * slope_only(point)))
-        return value, following._replace(improved=improved, finished=finished)
-
-    def features(self, search: Search) -> Features:
-        """How the logits moved with the parameters where the search last aimed from."""
-        return eqx.combine(search.features, self.model.likelihood.features)
-
-    def _aim(self, search: Search) -> Search:
-        """Expand the loss at the search's point, take the next target, and judge the step to it."""
-        likelihood, point, logits = self.model.likelihood, search.point, search.logits
-        features = likelihood.follow(logits, self.features(search), _ROUGHLY)
-        expansion = likelihood.expand(logits, features)
-        gradient, hessian = expansion.gradient(), expansion.hessian()
-        # Curvature that is lost in rounding must not draw a long step.
-        noise = features.rounding(expansion.curvatures) / 4 + jnp.zeros_like(point)
-        target = minimise_quadratic(point, gradient, hessian + jnp.diag(noise), self.restraints)
-        step = target - point
-        change = features.dot(step)
-        residual = jnp.sqrt(jnp.abs(jnp.sum(step * product(hessian, step))))
-        search = search._replace(
-            features=eqx.filter(features, eqx.is_array),
-            gradient=gradient,
-            curvature=Spread(hessian, noise + (4 * jnp.finfo(point.dtype).eps) ** 2),
-            target=target,
-            change=change,
-            residual=residual,
-        )
-        last_step, receding = lax.cond(
-            residual < _NEAR,
-            lambda: self._judge(search, expansion.curvatures),
-            lambda: (jnp.array(False), jnp.int32(0)),
-        )
-        # Fused into the reduction, the division is five times slower on a CPU.
-        rises = lax.optimization_barrier(change / (_CEILING - jnp.minimum(logits, 0)))
-        fraction = 1 / jnp.maximum(rises.max(), 1)
-        return search._replace(
-            target=jnp.where(fraction < 1, point + fraction * step, target),
-            change=fraction * change,
-            last_step=last_step,
-            receding=receding,
-        )
-
-    def _judge(self, search: Search, curvatures: Cells) -> tuple[Array, Array]:
-        """Whether the step ends the search, and for how many steps the search has been receding.
-
-        The moments also come to match as an estimate runs away, but then the logits keep moving.
-        """
-        likelihood, eps = self.model.likelihood, jnp.finfo(search.value.dtype).eps
-        still = jnp.all(jnp.abs(search.change) <= eps**0.4 * (1 + jnp.abs(search.logits)))
-        # One more step squares what error is left.
-        last_step = still & (search.residual <= eps**0.5)
-        empties = _only_empties(search.change, curvatures, likelihood.occupied())
-        empties &= self._unchecked(search.target - search.point)
-        # When the observations can be fitted perfectly, the way come so far soon proves it.
-        perfect = likelihood.only_gains(search.logits - self.origin_logits)
-        perfect &= self._unchecked(search.point - self.origin)
-        return last_step, jnp.where(perfect, _PATIENCE, jnp.where(empties, search.receding + 1, 0))
-
-    def _unchecked(self, step: Vector) -> Bool[Array, ""]:
-        """Whether no bound or penalty would stop a run along this step."""
-        restraints = self.restraints
-        held = (restraints.l1 > 0) | (restraints.ridge > 0)
-        held |= jnp.isfinite(jnp.where(step > 0, restraints.upper, restraints.lower))
-        return jnp.abs(jnp.where(held, step, 0)).max() <= 1e-3 * jnp.abs(step).max()
+    mean = jnp.where(regression.features.cells, plan - slopes / 2, 0)
+    apart = finite(logits + log_mass(by_observation(regression.shares, logits)) - log_mass(mean))
+    return jnp.where(mean > 0, slopes / 2 + mean * apart, 0), mean
 
 
-def _only_empties(change: Cells, curvatures: Cells, occupied: Array) -> Bool[Array, ""]:
-    """Whether a step drains cells that hold no observation, and does next to nothing else.
-
-    On a decaying exponential, a Newton step lowers the logit by 1 for ever.
-    """
-    effect = curvatures * change**2
-    drained, raised = jnp.sum(effect, where=change < -0.5), jnp.sum(effect, where=change > 1e-3)
-    # The cells of an outlier drain like that too, while all the others move a very little.
-    weighty = curvatures > curvatures.max() / 100
-    stirred = jnp.where(occupied, jnp.abs(change), jnp.where(weighty, change, 0))
-    return (raised < drained / 100) & ~jnp.any(stirred > tie(change))
-
-
-class Newton(Solver):
-    """Follows the `Search` that a `NewtonLoss` carries."""
-
-    def init(self, params: Vector) -> None:
-        return None
-
-    def advise(self, memory: None, trial: Trial) -> Advice:
-        search: Search = trial.state
-        return Advice(memory, search.target, search.improved, search.finished)
+def _safe_fraction(
+    likelihood: AbstractLikelihood, logits: Cells, change: Cells
+) -> Float[Array, ""]:
+    room = _CEILING - jnp.minimum(logits, 0)
+    if not likelihood.is_pairwise:
+        overshoot = _OVERSHOOT + jnp.maximum(log_mass(likelihood.seen) - logits, 0)
+        room = jnp.where(likelihood.seen > 0, overshoot, room)
+    # Fused into the reduction, the division is five times slower on a CPU.
+    return 1 / jnp.maximum(lax.optimization_barrier(change / room).max(), 1)

@@ -1,28 +1,36 @@
 """`predict`: the matching or plan for new points or margins."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxgap._core.batching import map_problems
-from jaxgap._core.inputs import as_mask, as_points, broadcast_batch
-from jaxgap._core.labels import check_label_order
+from jaxgap._core.double_word import DoubleWord
+from jaxgap._core.inputs import as_mask, broadcast_batch
+from jaxgap._core.labels import Aligner
+from jaxgap._core.loops import cond, while_loop
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit
-from jaxgap._costs.costs import CostModel, as_callable
-from jaxgap._costs.matching import match_points
-from jaxgap._costs.pricing import check_scale, tidy_cloud
+from jaxgap._costs.base import AbstractCost, CostLike
+from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution
+from jaxgap._costs.distance import Partners, SquaredDistance
+from jaxgap._costs.wrapped import as_cost
+from jaxgap._data.points import Side, in_order_of, read_sides
 from jaxgap._fit.plans import predict_plan
+from jaxgap._solvers.assignment.match import Matched, match
+from jaxgap._solvers.assignment.passes import inverse
+from jaxgap._solvers.transport.entropic import as_one_epsilon
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
 _INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
 
 
 def predict(
-    cost: CostModel,
+    cost: CostLike,
     x: Any,
     y: Any = None,
     *,
@@ -58,6 +66,9 @@ def predict(
     Returns:
         `columns`, with -1 for a point left unmatched; or the plan, of shape `(..., n, m)`.
 
+    Raises:
+        SolveError: If a point or a cost is NaN, or `allowed` leaves no answer.
+
     Examples:
         >>> jg.predict(jg.DiagonalCost([1]), [0, 1, 2], [7, 5, 6]).tolist()
         [1, 2, 0]
@@ -65,32 +76,36 @@ def predict(
         [[37. 13.]
          [13. 37.]]
     """
+    cost = as_cost("cost", cost)
     if epsilon is not None:
         if x_mask is not None or y_mask is not None:
             raise ValueError("A plan takes no masks: give such points zero weight in `a` or `b`.")
-        plan, checks = predict_plan(as_callable("cost", cost), x, y, a, b, epsilon, allowed)
-        return raise_on_failure(plan, checks) if throw else plan
-    if y is None or a is not None or b is not None:
+        found, checks = predict_plan(cost, x, y, a, b, as_one_epsilon(epsilon), allowed)
+    elif y is None or a is not None or b is not None:
         raise ValueError(
             "For a plan, pass the `epsilon` of the fit. For a matching, pass `x`, `y`."
         )
-    check_label_order(
-        x=(x, "rows coordinates"), y=(y, "columns coordinates"), allowed=(allowed, "rows columns")
-    )
-    columns, checks = _predict(
-        as_callable("cost", cost),
-        as_points("x", x),
-        as_points("y", y),
-        as_mask("x_mask", x_mask),
-        as_mask("y_mask", y_mask),
-        as_mask("allowed", allowed),
-    )
-    return raise_on_failure(columns, checks) if throw else columns
+    else:
+        align = Aligner(lenient="coordinates")
+        *sides, names = read_sides(x, y, align)
+        masks = (
+            as_mask("x_mask", align("x_mask", x_mask, "rows")),
+            as_mask("y_mask", align("y_mask", y_mask, "columns")),
+            as_mask("allowed", align("allowed", allowed, "rows columns")),
+        )
+        sides = map(in_order_of, (cost, cost), "xy", sides, names)
+        found, checks = in_enough_precision(_matchings, cost, *sides, *masks)
+    return raise_on_failure(found, checks) if throw else found
 
 
 @quick_jit
-def _predict(
-    cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
+def _matchings(
+    cost: AbstractCost,
+    x: Side,
+    y: Side,
+    x_mask: Array | None,
+    y_mask: Array | None,
+    allowed: Array | None,
 ) -> tuple[Array, list[Check]]:
     arrays = broadcast_batch(
         x=(x, "rows x_coordinates"),
@@ -99,25 +114,59 @@ def _predict(
         y_mask=(y_mask, "columns"),
         allowed=(allowed, "rows columns"),
     )
-    return map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].ndim - 2)
+    return map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].points.ndim - 2)
 
 
 def _match_one(
-    cost: CostModel, x: Array, y: Array, x_mask: Any, y_mask: Any, allowed: Any
+    cost: AbstractCost,
+    x_side: Side,
+    y_side: Side,
+    x_mask: Array | None,
+    y_mask: Array | None,
+    allowed: Array | None,
 ) -> tuple[Array, list[Check]]:
-    if 0 in (len(x), len(y)):
-        return jnp.full(len(x), -1, "int32"), []
-    real_x, real_y = (
-        jnp.ones(len(points), bool) if mask is None else mask
-        for points, mask in ((x, x_mask), (y, y_mask))
-    )
-    finite = jnp.isfinite(x).all(where=real_x[:, None]) & jnp.isfinite(y).all(where=real_y[:, None])
-    # Moving a cloud adds u(x) + v(y), which is harmless only when every point gets a partner.
-    tidy = partial(tidy_cloud, cost, centre=real_x.sum() == real_y.sum())
-    found = match_points(cost, tidy(x, real_x), tidy(y, real_y), x_mask, y_mask, allowed)
+    n, m = len(x_side.points), len(y_side.points)
+    if 0 in (n, m):
+        return jnp.full(n, -1, "int32"), []
+    x = Cloud(*x_side, jnp.ones(n, bool) if x_mask is None else x_mask)
+    y = Cloud(*y_side, jnp.ones(m, bool) if y_mask is None else y_mask)
+    # Adding u(x) + v(y) is harmless only when every point gets a partner.
+    unmasked = x_mask is None and y_mask is None
+    balanced = n == m if unmasked else x.real.sum() == y.real.sum()
+    clouds = Clouds.centred(cost, x, y, None, balanced)
+    distance = SquaredDistance.of(cost, clouds.x, clouds.y)
+
+    def solve(clouds: Clouds) -> Matched:
+        if balanced is True:
+            return clouds.matched(cost, None, allowed, None)
+        true_costs = Partial(cost.pairwise, clouds.x, clouds.y)
+        if distance is None or unmasked:
+            costs = true_costs()
+        else:
+            costs = cond(balanced, lambda: clouds.costs(cost, None), true_costs)
+        costs = DoubleWord(costs if allowed is None else jnp.where(allowed, costs, jnp.inf))
+        return match(costs, x_mask, y_mask)
+
+    def improve(state: tuple) -> tuple:
+        """A rough matching tells which far clusters go together, and a second is then precise."""
+        assert distance is not None
+        found = solve(clouds._replace(partners=state[0]))
+        of_rows, of_columns = found.columns, inverse(found.columns, m)
+        partners = Partners(
+            *(jnp.where(p < 0, p[jnp.argmax(p >= 0)], p) for p in (of_rows, of_columns))
+        )
+        again = (state[1] == 0) & balanced & distance.has_shifted_clusters(partners)
+        return partners, jnp.where(again, 1, 2).astype("int32"), found.columns, found.status
+
+    if distance is None or balanced is False or max(n, m) > MOST_STORED_IF_THIN:
+        columns, *_, status = solve(clouds)
+    else:
+        start = distance.nearest_partners(), np.int32(0), jnp.zeros(n, "int32"), np.int32(0)
+        *_, columns, status = while_loop(lambda state: state[1] < 2, improve, start)
+    finite = x.is_finite().all() & y.is_finite().all()
     checks = [
-        Check(~finite | (found.status == Status.INVALID_INPUT), Status.INVALID_INPUT, _INVALID),
-        check_scale(x, real_x, y, real_y),
-        Check(found.status != Status.OK, Status.INFEASIBLE, _INFEASIBLE),
+        Check(~finite | (status == Status.INVALID_INPUT), Status.INVALID_INPUT, _INVALID),
+        *check_resolution(cost, x, y, balanced),
+        Check(status != Status.OK, Status.INFEASIBLE, _INFEASIBLE),
     ]
-    return jnp.where(status_of(checks) == Status.OK, found.columns, -1), checks
+    return jnp.where(status_of(checks) == Status.OK, columns, -1), checks

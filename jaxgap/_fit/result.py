@@ -1,32 +1,18 @@
 """The result of `fit`, and its summary."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._core.inputs import is_traced
+from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Status, list_marked
-from jaxgap._costs.costs import DiagonalCost, LinearCost, Metric
-from jaxgap._data.observation import Observation
-from jaxgap._data.tables import Flows
-from jaxgap._fit.chart import Linear, parameters_of
-from jaxgap._optimize.descent import recorded
 
 # Above this relative gap, no cost of the model's form comes near explaining the observations.
 FAR_FROM_OPTIMAL = 0.25
 _MOST_LISTED = 30
 _LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "the swap loss"}
-
-
-def parameter_names(cost: Linear, observed: Observation) -> tuple[str, ...]:
-    """A name for each entry of the flattened parameters."""
-    if isinstance(cost, LinearCost) and isinstance(observed, Flows):
-        return observed.names
-    field = {DiagonalCost: "weights", LinearCost: "theta"}.get(type(cost), "matrix")
-    return tuple(f"{field}{list(index)}" for index in np.ndindex(parameters_of(cost).shape))
 
 
 class Fit(eqx.Module):
@@ -42,9 +28,9 @@ class Fit(eqx.Module):
         steps: How often the observations were solved.
         relative_gap: For the exact gap, the `relative_gap` at `cost`: 0 if the observations are
             optimal, and 1 if they lie halfway between the optimum and chance.
-        unidentified: For a built-in model, True for each parameter that the data cannot see, which
+        unidentified: For a linear model, True for each parameter that the data cannot see, which
             is left at zero, or cannot tell from others, with which it shares its weight.
-        standard_errors: What `standard_errors` gives, for a built-in model fitted with
+        standard_errors: What `standard_errors` gives, for a linear model fitted with
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
         loss_name: `"exact"`, `"entropic"` or `"swap"`.
 
@@ -79,7 +65,7 @@ class Fit(eqx.Module):
     def _parameter_lines(self) -> list[str]:
         if not self.names:
             return []
-        values, errors = np.asarray(parameters_of(self.cost)), self._errors()
+        values, errors = np.asarray(self.cost.parameters), self._errors()
         if errors is None and (values.ndim == 2 or values.size > _MOST_LISTED):
             return [_block(values)]
         if errors is not None and values.ndim == 2 and values.size > _MOST_LISTED:
@@ -93,7 +79,7 @@ class Fit(eqx.Module):
     def _errors(self) -> np.ndarray | None:
         if self.standard_errors is None:
             return None
-        errors = np.asarray(parameters_of(self.standard_errors))
+        errors = np.asarray(self.standard_errors.parameters)
         return None if np.isnan(errors).all() else errors
 
     def _notes(self) -> list[str]:
@@ -110,14 +96,9 @@ class Fit(eqx.Module):
                 "The observations are far from optimal even under this cost, so the exact gap is "
                 "the wrong model and its answer may be extreme. Fit with epsilon > 0."
                 + " If opposites attract, use BilinearCost."
-                * isinstance(self.cost, Metric)
+                * (getattr(self.cost, "cone", "free") != "free")
             )
         return notes
-
-
-def without_padding(found: Fit) -> Fit:
-    """The fit, with its history cut to the steps taken unless those are traced."""
-    return dataclasses.replace(found, history=recorded(found.history, found.steps))
 
 
 def _block(values: np.ndarray) -> str:

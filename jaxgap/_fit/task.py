@@ -1,115 +1,204 @@
-"""The arguments of a fit with `epsilon > 0`: converted, checked and lined up."""
+"""The arguments of a fit: converted, checked and lined up."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
+from jaxgap._core.batching import map_problems
 from jaxgap._core.inputs import as_floats, is_traced
 from jaxgap._core.status import Check, Status
-from jaxgap._core.trees import refuse_derivatives
-from jaxgap._data.observation import Observation
-from jaxgap._data.pairs import Pairs
-from jaxgap._fit.chart import Linear, parameters_of, with_parameters
-from jaxgap._fit.normalization import Normalization
-from jaxgap._losses.transport_gap import pool_along_one_axis
-from jaxgap._solvers.transport.entropic import check_epsilon
-
-NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
+from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
+from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike
+from jaxgap._costs.wrapped import as_cost
+from jaxgap._data.observation import AbstractObservation, check_observation
+from jaxgap._losses.transport_gap import as_weights, pooling_shares
+from jaxgap._optimize.constraints import as_bounds
+from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
 
 Loss = Literal["entropic", "swap"]
+Normalization = str | int | tuple[int, ...]
 
-# A fit holds about thirty numbers a cell, and factorises a matrix of the parameters each step.
-_MOST_CELLS, _MOST_PARAMETERS = 2**27, 4096
-_BAD_PENALTY = "`l1` and `ridge` must be finite and non-negative."
-
-
-class Task(NamedTuple):
-    """All the arguments but the penalties and the controls of the search."""
-
-    cost: Any
-    observed: Observation
-    weights: Array | None
-    epsilon: Float[Array, ""]
-    loss: Loss
-    normalization: Normalization
-    bounds: Any
+_NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
 
 
-def as_task(
-    cost: Any,
-    observed: Observation,
-    weights: Array | None,
-    epsilon: Array,
-    loss: str | None,
-    normalization: Normalization = "chance",
-    bounds: Any = None,
-) -> Task:
-    observed, weights = jax.tree.map(_leave_to_the_compiler, (observed, weights))
-    loss = _choose_loss(observed, loss)
-    return refuse_derivatives(
-        Task(cost, observed, weights, epsilon, loss, normalization, bounds), NO_DERIVATIVE
-    )
+class Controls(NamedTuple):
+    """What steers the search, and leaves the minimum alone."""
+
+    optimizer: optax.GradientTransformation | None = None
+    batch_size: int | None = None
+    key: PRNGKeyArray | None = None
+    max_steps: int = 10_000
+    progress: bool = False
 
 
-class Penalties(NamedTuple):
+class Penalty(NamedTuple):
     """The strengths, each a number or shaped like the parameters. None is no penalty."""
 
-    l1: Array | None
-    ridge: Array | None
+    l1: Array | None = None
+    ridge: Array | None = None
+
+    @staticmethod
+    def of(l1: Any, ridge: Any) -> "Penalty":
+        strengths = {"l1": l1, "ridge": ridge}
+        arrays = (None if s is None else as_floats(name, s) for name, s in strengths.items())
+        return refuse_derivatives(Penalty(*arrays), _NO_DERIVATIVE)
+
+    def is_absent(self) -> bool:
+        return self.l1 is None and self.ridge is None
+
+    def like(self, values: Array) -> tuple[Array, Array]:
+        """Both strengths, in the shape of these parameters."""
+        for name, strength in self._asdict().items():
+            if strength is not None and strength.shape not in ((), values.shape):
+                raise ValueError(
+                    f"`{name}` has shape {strength.shape}, but needs () or {values.shape}."
+                )
+        l1, ridge = (jnp.full_like(values, 0 if s is None else s) for s in self)
+        return l1, ridge
+
+    def __call__(self, parameters: PyTree) -> Array | float:
+        def of_leaf(values: Array) -> Array:
+            l1, ridge = self.like(values)
+            return jnp.sum(l1 * values * jnp.sign(values) + ridge * values**2 / 2)
+
+        return 0.0 if self.is_absent() else sum(map(of_leaf, jax.tree.leaves(parameters)))
+
+    def checks(self) -> list[Check]:
+        message = "`l1` and `ridge` must be finite and non-negative."
+        valid = (jnp.all((s >= 0) & (s < jnp.inf)) for s in jax.tree.leaves(self))
+        return [Check(~ok, Status.INVALID_INPUT, message) for ok in valid]
 
 
-def as_penalties(l1: Any, ridge: Any) -> Penalties:
-    strengths = {"l1": l1, "ridge": ridge}
-    arrays = (None if s is None else as_floats(name, s) for name, s in strengths.items())
-    return refuse_derivatives(Penalties(*arrays), NO_DERIVATIVE)
+class Task(eqx.Module):
+    """What to fit to what, by which loss and within which constraints."""
 
+    cost: Any
+    observed: AbstractObservation
+    weights: Array | None
+    epsilon: Float[Array, ""] | None
+    bounds: Any
+    ambiguity: AmbiguitySet | None
+    loss: Literal["exact", "entropic", "swap"] = eqx.field(static=True)
+    normalization: Normalization = eqx.field(static=True)
 
-def check_strengths(strengths: Array) -> Check:
-    valid = jnp.all((strengths >= 0) & (strengths < jnp.inf))
-    return Check(~valid, Status.INVALID_INPUT, _BAD_PENALTY)
+    @staticmethod
+    def of(
+        cost: CostLike,
+        observed: AbstractObservation,
+        epsilon: Any,
+        weights: Any,
+        loss: Loss | None,
+        normalization: Normalization = "chance",
+        bounds: Any = None,
+        ambiguity: AmbiguitySet | None = None,
+    ) -> "Task":
+        check_observation(observed)
+        model: AbstractCost = as_parameters(as_cost("cost", as_parameters(cost)))
+        if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
+            raise ValueError("`cost` holds no float arrays, so there is nothing to fit.")
+        if ambiguity is not None and not isinstance(ambiguity, AmbiguitySet):
+            raise TypeError(
+                f"`ambiguity` must be an ambiguity set, not {type(ambiguity).__name__}."
+            )
+        model, epsilon = model.labelled(observed.labels()), as_one_epsilon(epsilon)
+        data = observed.unlabelled(), as_weights(weights, observed)
+        data = data if epsilon is None else jax.tree.map(_leave_to_the_compiler, data)
+        bounds = as_data("bounds", tuple(bounds) if isinstance(bounds, list) else bounds)
+        if not isinstance(normalization, str):
+            normalization = tuple(np.atleast_1d(normalization).tolist())
+        name = _choose_loss(observed, epsilon, loss)
+        task = Task(model, *data, epsilon, bounds, ambiguity, name, normalization)
+        if normalization != "chance" and not task.is_linear:
+            raise ValueError("`normalization` needs a model that is linear in its parameters.")
+        return refuse_derivatives(task, _NO_DERIVATIVE)
 
+    @property
+    def is_linear(self) -> bool:
+        return isinstance(self.cost, AbstractLinearCost)
 
-def count_cells(cost: Linear, observed: Observation) -> int:
-    """The cells of observations along one axis. It raises if the model does not suit them."""
-    return jax.eval_shape(jax.vmap(lambda one: one.costs(cost)), observed).size
-
-
-def line_up(task: Task) -> tuple[Task, list[Check]]:
-    """A linear model's task in one precision, with the observations along one axis.
-
-    Its weights become shares that sum to one.
-    """
-    observed, shares, checks = pool_along_one_axis(task.observed, task.weights)
-    values, cells = parameters_of(task.cost), count_cells(task.cost, observed)
-    if cells > _MOST_CELLS or values.size > _MOST_PARAMETERS:
-        raise ValueError(
-            f"With `epsilon > 0` the limits are {_MOST_CELLS:,} cells and {_MOST_PARAMETERS:,} "
-            f"parameters, but here are {cells:,} and {values.size:,}. Split large groups of pairs "
-            "into smaller ones, which the swap loss fits without bias."
+    def pooled(self) -> tuple["Task", list[Check]]:
+        """With the observations along one axis and weights that sum to one, in one precision."""
+        axes, count = len(self.observed.batch_shape), math.prod(self.observed.batch_shape)
+        shares, checks = pooling_shares(self.observed, self.weights)
+        observed, shares = jax.tree.map(
+            lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (self.observed, shares)
         )
-    data = jax.tree.leaves(eqx.filter(observed, eqx.is_inexact_array))
-    dtype = jnp.result_type(values, *data)
-    cost, epsilon = with_parameters(task.cost, values.astype(dtype)), task.epsilon.astype(dtype)
-    task = task._replace(
-        cost=cost, observed=observed, weights=shares.astype(dtype), epsilon=epsilon
-    )
-    return task, [check_epsilon(epsilon), *checks]
+        cost, epsilon, ball = self.cost, self.epsilon, self.ambiguity
+        if self.is_linear:
+            floats = jax.tree.leaves(eqx.filter(observed, eqx.is_inexact_array))
+            dtype = jnp.result_type(cost.parameters, *floats)
+            cost, shares = cost.with_parameters(cost.parameters.astype(dtype)), shares.astype(dtype)
+        checks = [*jax.vmap(lambda one: one.checks(cost))(observed), *checks]
+        if epsilon is not None:
+            epsilon, checks = epsilon.astype(shares.dtype), [check_epsilon(epsilon), *checks]
+        if ball is not None:
+            if ball.nominal is not None and self.weights is not None:
+                raise ValueError(
+                    "`weights` would be the nominal of `ambiguity`, which has its own."
+                )
+            ball = replace(ball, nominal=shares) if ball.nominal is None else ball
+            if (shape := ball.worst_case(jnp.zeros_like(shares), throw=False).value.shape) != ():
+                raise ValueError(f"`ambiguity` is a batch of shape {shape}: `vmap` the fit.")
+            checks += worst_cases(ball, jnp.zeros_like(shares))[1]
+        fields = {"observed": observed, "weights": shares, "epsilon": epsilon, "ambiguity": ball}
+        return replace(self, cost=cost, **fields), checks
+
+    def mean(self, measure: Callable, observed: AbstractObservation | None = None) -> Any:
+        """The pooled mean of `measure(one)`. It has no derivative."""
+        shares: Any = self.weights
+
+        def mean(each: Array) -> Array:
+            return jnp.sum(jnp.expand_dims(shares, range(1, each.ndim)) * each, axis=0)
+
+        return jax.tree.map(mean, map_problems(measure, (observed or self.observed,), 1))
+
+    def limits(self) -> tuple[Array, Array]:
+        """The bounds on a linear model's parameters; on its eigenvalues, if it is semidefinite."""
+        values, cone = self.cost.parameters, self.cost.cone
+        like = values[0, 0] if cone == "semidefinite" else values
+        return as_bounds(self.bounds, like, -jnp.inf if cone == "free" else 0)
+
+    def fixed_combination(self) -> np.ndarray | None:
+        """The weights of the sum of parameters that keeps its value, or None for the default."""
+        shape = self.cost.parameters.shape
+        if self.normalization == "chance":
+            return None
+        if self.normalization == "trace":
+            return np.eye(*shape) if len(shape) == 2 else np.ones(shape)
+        index = np.array(self.normalization)
+        valid = index.dtype.kind == "i" and index.shape == (len(shape),)
+        if not valid or not ((-np.array(shape) <= index) & (index < shape)).all():
+            raise ValueError(
+                f"`normalization` must be 'chance', 'trace' or the index of one entry of the "
+                f"parameters, whose shape is {shape}; not {self.normalization!r}."
+            )
+        entry = np.zeros(shape)
+        entry[tuple(index)] = 1
+        return (entry + entry.T) / 2 if self.cost.cone == "semidefinite" else entry
 
 
-def _choose_loss(observed: Observation, loss: str | None) -> Loss:
+def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str | None) -> Any:
     """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
+    if epsilon is None:
+        if loss is not None:
+            raise ValueError("`loss` chooses between the smooth losses, which need `epsilon > 0`.")
+        return "exact"
     if loss is None:
         # `allowed` can split one group into many.
-        several = math.prod(observed.batch_shape) > 1 or observed.allowed is not None
-        return "swap" if several and isinstance(observed, Pairs) else "entropic"
+        several = math.prod(observed.batch_shape) > 1 or observed.option("allowed") is not None
+        return "swap" if several and observed.is_matching else "entropic"
     if loss not in ("entropic", "swap"):
         raise ValueError(f"`loss` must be 'entropic' or 'swap', not {loss!r}.")
-    if loss == "swap" and not isinstance(observed, Pairs):
+    if loss == "swap" and not observed.is_matching:
         raise ValueError(f"The swap loss is for `Pairs`, not `{type(observed).__name__}`.")
     return loss
 

@@ -6,76 +6,110 @@ match respects gives no slack to swaps within its classes, and can take all the 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from jaxgap._core.numerics import divide
-from jaxgap._costs.costs import CostModel
-from jaxgap._data.observation import Observation
-from jaxgap._data.pairs import Pairs
-from jaxgap._fit.chart import Linear, parameters_of, pool, with_parameters
+from jaxgap._core.status import Check, Status
+from jaxgap._costs.base import AbstractCost, AbstractLinearCost
+from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.coordinates import LinearCoordinates
+from jaxgap._fit.task import Task
 
 # The number of observed pairs, or units of mass, sampled from each observation.
 _SAMPLE = 128
+# Up to this relative gap, a cost that leaves ties would pass for an explanation.
+_NEARLY_ZERO = 0.05
+# A parameter is heavy with this share of the largest influence.
+_HEAVY = 0.05
+# Ties matter from this share of the swaps. Light weights break them with the second share of the
+# usual slack, or with the third if they put the gap at exactly zero.
+_MANY_TIES, _BROKEN, _BROKEN_AT_ZERO = 0.01, 1e-2, 1e-4
+# Any other model is indifferent to a swap at this share of the mean slack, and may not become so to
+# more than the second share of them.
+_INDIFFERENT, _MANY_SWAPS = 0.02, 0.2
+
+_NO_SWAPS = np.zeros((1, 1), "float32"), np.zeros((1, 1), bool)
+
+_RESPECTED = (
+    "All the weight went to {culprits}, which the matches respect, and the gap is small only "
+    "because that leaves many pairings tied. Move that feature into `allowed`, and fit the rest."
+)
+_TIED = (
+    "The gap is small only because the fitted cost is all but indifferent to many swaps. If every "
+    "match respects some feature, move it into `allowed`. If matches are noisy, use epsilon > 0."
+)
 
 
-def tied_features(
-    cost: Linear, spread: Array, observed: Observation, shares: Float[Array, " g"], gap: Array
-) -> tuple[Bool[Array, ""], Bool[Array, "..."]]:
-    """Whether the heavy parameters leave ties that the rest do not break, and which are heavy."""
-    values = parameters_of(cost)
-    weight = jnp.abs(values) * spread
-    heavy = weight > 0.05 * weight.max()
+def check_tied_features(
+    task: Task,
+    cost: AbstractLinearCost,
+    coordinates: LinearCoordinates,
+    gap: Array,
+    relative: Array,
+) -> Check:
+    """Fail if the heavy parameters leave ties that the rest do not break."""
+    values, influence = cost.parameters, coordinates.influence(cost.parameters)
+    heavy = influence > _HEAVY * influence.max()
     # Unrelated coefficients make a tie mean equal features, not a coincidence.
     generic = jnp.sqrt(jnp.arange(values.size, dtype=values.dtype) + 2.3).reshape(values.shape)
-    generic = divide(generic, spread)
+    generic = divide(generic, coordinates.design.spread)
     probes = jnp.stack([values, jnp.where(heavy, generic, 0), jnp.where(heavy, 0, generic)])
 
-    def measure(cost: Linear, probes: Array, one: Observation) -> Array:
-        swaps = jax.vmap(lambda probe: _slacks(with_parameters(cost, probe), one))(probes)
+    def measure(cost: AbstractLinearCost, probes: Array, one: AbstractObservation) -> Array:
+        swaps = jax.vmap(lambda probe: _slacks(cost.with_parameters(probe), one))(probes)
         (fitted, of_heavy, of_light), (possible, *_) = swaps
         tied = (of_heavy == 0) & (of_light != 0)
-        counted = jnp.stack([tied, (of_heavy != 0) | tied, tied * fitted, fitted])
-        return divide(counted.sum(axis=(1, 2)), possible.sum().astype(counted.dtype))
+        return _means([tied, (of_heavy != 0) | tied, tied * fitted, fitted], possible)
 
-    tied, decidable, slack_of_tied, slack = pool(Partial(measure, cost, probes), observed, shares)
-    # Light weights that put the gap at exactly zero do decide the matching.
-    lightest = jnp.where(gap > 0, 1e-2, 1e-4)
-    unbroken = slack_of_tied * decidable <= lightest * slack * tied
-    return (tied > 0.01 * decidable) & unbroken, heavy
+    tied, decidable, slack_of_tied, slack = task.mean(Partial(measure, cost, probes))
+    unbroken = (
+        slack_of_tied * decidable <= jnp.where(gap > 0, _BROKEN, _BROKEN_AT_ZERO) * slack * tied
+    )
+    failed = (
+        (tied > _MANY_TIES * decidable)
+        & unbroken
+        & (relative <= _NEARLY_ZERO)
+        & ~coordinates.anchored
+    )
+    return Check(failed, Status.DEGENERATE, _RESPECTED, {}, cost.parameter_names(), heavy.ravel())
 
 
-def mostly_tied(
-    cost: CostModel, start: CostModel, observed: Observation, shares: Float[Array, " g"]
-) -> Bool[Array, ""]:
-    """Whether a cost of any form has become all but indifferent to many swaps that its start saw.
+def check_mostly_tied(
+    task: Task, cost: AbstractCost, start: AbstractCost, relative: Array
+) -> Check:
+    """Fail if a cost of any form has become all but indifferent to many swaps that its start saw.
 
     Slacks are compared with their mean over all observations, so this also notices a cost whose
     saving comes from a few pairs.
     """
 
-    def measure(cost: CostModel, start: CostModel, floors: Array, one: Observation) -> Array:
+    def measure(
+        cost: AbstractCost, start: AbstractCost, floors: Array, one: AbstractObservation
+    ) -> Array:
         (fitted, possible), (first, _) = _slacks(cost, one), _slacks(start, one)
         seen = first != 0
-        small = (seen & (fitted <= floors[0]), seen & (first <= floors[1]))
-        counted = jnp.stack([fitted, first, seen, *small])
-        return divide(counted.sum(axis=(1, 2)), possible.sum().astype(counted.dtype))
+        return _means(
+            [fitted, first, seen, seen & (fitted <= floors[0]), seen & (first <= floors[1])],
+            possible,
+        )
 
-    means = pool(Partial(measure, cost, start, jnp.zeros(2)), observed, shares)
-    floors = 0.02 * divide(means[:2], means[2])
-    *_, seen, now, before = pool(Partial(measure, cost, start, floors), observed, shares)
-    return now - before > 0.2 * seen
+    means = task.mean(Partial(measure, cost, start, jnp.zeros(2)))
+    floors = _INDIFFERENT * divide(means[:2], means[2])
+    *_, seen, now, before = task.mean(Partial(measure, cost, start, floors))
+    failed = (now - before > _MANY_SWAPS * seen) & (relative <= _NEARLY_ZERO)
+    return Check(failed, Status.DEGENERATE, _TIED)
 
 
-def _slacks(cost: CostModel, observed: Observation) -> tuple[Array, Array]:
+def _means(tables: list[Array], possible: Array) -> Array:
+    stacked = jnp.stack(tables)
+    return divide(stacked.sum(axis=(1, 2)), possible.sum().astype(stacked.dtype))
+
+
+def _slacks(cost: AbstractCost, observed: AbstractObservation) -> tuple[Array, Array]:
     """The size of each sampled swap's slack (zero if only rounding), and which are allowed."""
-    observed = observed.thinned(_SAMPLE)
-    costs, cells = observed.costs(cost), observed.open_cells()
-    if not isinstance(observed, Pairs):
-        mass = jnp.cumsum(observed.amounts().ravel())
-        marks = (jnp.arange(_SAMPLE, dtype=mass.dtype) + 0.5) / _SAMPLE * mass[-1]
-        rows, columns = jnp.unravel_index(jnp.searchsorted(mass, marks), costs.shape)
-        costs, cells = (table[rows[:, None], columns[None]] for table in (costs, cells))
+    costs, cells = observed.without_outliers().swaps(cost, _SAMPLE) or _NO_SWAPS
     kept, possible = jnp.diagonal(costs), cells & cells.T
     slack = jnp.abs((costs - kept[None]) + (costs.T - kept[:, None]))
     rounding = 4 * jnp.finfo(costs.dtype).eps * jnp.max(jnp.abs(costs), where=possible, initial=0)

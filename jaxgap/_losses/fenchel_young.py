@@ -13,11 +13,12 @@ from jaxtyping import Array, Float, PyTree
 from jaxgap._core.broadcast import broadcast
 from jaxgap._core.envelope import Motion, envelope
 from jaxgap._core.inputs import as_floats, as_numbers
-from jaxgap._core.labels import check_label_order
+from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import finite, highest
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.sweep import sweep
-from jaxgap._losses.gap import make_gap_loss, win_ties
+from jaxgap._core.ties import win_ties
+from jaxgap._losses.gap import make_gap_loss
 from jaxgap._losses.regularizers import READY_MADE, Regularizer
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
@@ -62,7 +63,11 @@ def fenchel_young_loss(
         >>> print(jg.fenchel_young_loss([[2, 0], [0, 0]], [0, 1], "sparsemax"))
         [0.   0.25]
     """
-    check_label_order(scores=(scores, "rows columns"), observed=(observed, "rows columns"))
+    align = Aligner()
+    scores, observed = (
+        align("scores", scores, "rows columns"),
+        align("observed", observed, "rows columns"),
+    )
     if isinstance(regularizer, Regularizer):
         if regularizer.energy is None:
             scores, observed = as_floats("scores", scores), as_floats("observed", observed)

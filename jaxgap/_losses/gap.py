@@ -7,16 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._core.envelope import Motion, envelope
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.status import Check, Status, raise_on_failure
+from jaxgap._core.ties import win_ties
 from jaxgap._core.trees import as_data, as_parameters
-
-# The name that a gap carries in a trace, by which `minimize` knows that zero would be a collapse.
-GAP_MARK = "jaxgap_gap"
 
 _NOT_FINITE = (
     "The gap is {gap}: the objective must be finite at the observation and at the optimum. Look "
@@ -130,16 +127,6 @@ def make_gap_loss(
         return raise_on_failure(value, checks) if throw else value
 
     return gap
-
-
-def win_ties(gap: Array, rounding: Array, smooth: bool = False) -> Array:
-    """Take the observation as the optimum where the gap is only rounding.
-
-    A smooth gap keeps its derivatives: its curvature at a perfect fit is not zero.
-    """
-    tied = (jnp.abs(gap) <= rounding) & jnp.isfinite(gap)
-    zero = gap - lax.stop_gradient(gap) if smooth else 0
-    return checkpoint_name(jnp.where(tied, zero, gap), GAP_MARK)
 
 
 def _size_of_terms(cost_of: Callable[..., Array], params: PyTree, z: PyTree) -> Array:

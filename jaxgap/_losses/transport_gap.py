@@ -1,21 +1,23 @@
 """The public losses on observed transport: `transport_gap` and `relative_gap`."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._core.broadcast import over_axes
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import divide
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit
-from jaxgap._costs.costs import CostModel, as_callable
-from jaxgap._data.observation import Observation, check_observation
+from jaxgap._costs.base import AbstractCost, CostLike
+from jaxgap._costs.wrapped import as_cost
+from jaxgap._data.observation import AbstractObservation, check_observation
 from jaxgap._losses.entropic_gap import entropic_gaps
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
 from jaxgap._solvers.transport.entropic import as_one_epsilon
@@ -51,8 +53,8 @@ class GapInfo(eqx.Module):
 
 
 def transport_gap(
-    cost: CostModel,
-    observed: Observation,
+    cost: CostLike,
+    observed: AbstractObservation,
     epsilon: Any = 0.0,
     *,
     init: Any = None,
@@ -71,7 +73,7 @@ def transport_gap(
 
     Args:
         cost: A cost model: any callable pytree or function `cost(x, y)` on one pair of points.
-        observed: `Pairs`, `Coupling` or `Flows`.
+        observed: `Pairs`, `Coupling`, `Flows` or any other observation.
         epsilon: The weight of entropy. Zero gives the exact gap.
         init: `GapInfo.duals` of an earlier call. NaN asks for a cold start, as a loop's first
             carry may. The entropic gap makes no use of it.
@@ -81,18 +83,23 @@ def transport_gap(
     Returns:
         One gap an observation, or `(gaps, info)`.
 
+    Raises:
+        SolveError: If the data or the costs hold NaN, or an observed pair is forbidden.
+
     Examples:
         >>> crossed = jg.Pairs([[0, 0], [1, 1]], [[1, 0], [0, 1]])
         >>> float(jg.transport_gap(jg.DiagonalCost([3, 1]), crossed))
         1.0
     """
     cost, init = _check_arguments(cost, observed, init)
-    return _deliver(*_gaps(cost, observed, as_one_epsilon(epsilon), init), return_info, throw)
+    return _deliver(
+        _gaps, (cost, observed.unlabelled(), as_one_epsilon(epsilon), init), return_info, throw
+    )
 
 
 def relative_gap(
-    cost: CostModel,
-    observed: Observation,
+    cost: CostLike,
+    observed: AbstractObservation,
     *,
     weights: Any = None,
     init: Any = None,
@@ -107,12 +114,15 @@ def relative_gap(
 
     Args:
         cost: A cost model.
-        observed: `Pairs`, `Coupling` or `Flows`.
+        observed: `Pairs`, `Coupling`, `Flows` or any other observation.
         weights: The weight of each observation. The default is its mass, so that every observed
             pair weighs the same.
         init: As in `transport_gap`.
         return_info: Also return a `GapInfo`.
         throw: Raise on bad values. Otherwise the result is NaN.
+
+    Raises:
+        SolveError: As `transport_gap` does, or if every pairing costs the same.
 
     Examples:
         >>> pairs = jg.Pairs([0, 1, 2], [0, 2, 1])
@@ -121,10 +131,10 @@ def relative_gap(
     """
     cost, init = _check_arguments(cost, observed, init)
     weights = as_weights(weights, observed)
-    return _deliver(*_relative(cost, observed, weights, init), return_info, throw)
+    return _deliver(_relative, (cost, observed.unlabelled(), weights, init), return_info, throw)
 
 
-def as_weights(weights: Any, observed: Observation) -> Float[Array, "*batch"] | None:
+def as_weights(weights: Any, observed: AbstractObservation) -> Float[Array, "*batch"] | None:
     if math.prod(observed.batch_shape) == 0:
         raise ValueError(f"`observed` is empty: its leading axes are {observed.batch_shape}.")
     weights = None if weights is None else as_floats("weights", weights)
@@ -137,7 +147,7 @@ def as_weights(weights: Any, observed: Observation) -> Float[Array, "*batch"] | 
 
 
 def pooling_shares(
-    observed: Observation, weights: Float[Array, "*batch"] | None
+    observed: AbstractObservation, weights: Float[Array, "*batch"] | None
 ) -> tuple[Float[Array, "*batch"], list[Check]]:
     """Each observation's share of a pool, and the checks on them."""
     masses = over_axes(lambda one: one.mass(), len(observed.batch_shape))(observed)
@@ -147,18 +157,6 @@ def pooling_shares(
         Check(~valid, Status.INVALID_INPUT, _BAD_WEIGHTS),
         Check(weights.sum() == 0, Status.INVALID_INPUT, _NO_MASS),
     ]
-
-
-def pool_along_one_axis(
-    observed: Observation, weights: Float[Array, "*batch"] | None
-) -> tuple[Observation, Float[Array, " g"], list[Check]]:
-    """The observations with their leading axes made one, their shares, and the checks of both."""
-    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
-    shares, checks = pooling_shares(observed, weights)
-    observed, shares = jax.tree.map(
-        lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (observed, shares)
-    )
-    return observed, shares, [*jax.vmap(lambda one: one.checks())(observed), *checks]
 
 
 def unexplained(gap: Array, saving: Array) -> Array:
@@ -190,7 +188,7 @@ def pooled_status(checks: list[Check]) -> Int32[Array, ""]:
 
 @quick_jit
 def _gaps(
-    cost: CostModel, observed: Observation, epsilon: Array | None, init: Any
+    cost: AbstractCost, observed: AbstractObservation, epsilon: Array | None, init: Any
 ) -> tuple[Array, GapInfo, list[Check]]:
     if epsilon is None:
         gaps = exact_gaps(cost, observed, _spread(init, observed))
@@ -202,7 +200,7 @@ def _gaps(
 
 @quick_jit
 def _relative(
-    cost: CostModel, observed: Observation, weights: Array | None, init: Any
+    cost: AbstractCost, observed: AbstractObservation, weights: Array | None, init: Any
 ) -> tuple[Array, GapInfo, list[Check]]:
     shares, checks = pooling_shares(observed, weights)
     gaps = exact_gaps(cost, observed, _spread(init, observed))
@@ -214,20 +212,21 @@ def _relative(
     return value, GapInfo(gaps.duals, status), checks
 
 
-def _check_arguments(cost: Any, observed: Any, init: Any) -> tuple[CostModel, Array | None]:
+def _check_arguments(cost: Any, observed: Any, init: Any) -> tuple[AbstractCost, Array | None]:
     check_observation(observed)
-    return as_callable("cost", cost), None if init is None else as_floats("init", init)
+    return as_cost("cost", cost), None if init is None else as_floats("init", init)
 
 
-def _spread(init: Array | None, observed: Observation) -> Array | None:
+def _spread(init: Array | None, observed: AbstractObservation) -> Array | None:
     if init is None:
         return None
-    columns = over_axes(lambda one: one.margins()[1], len(observed.batch_shape))(observed)
+    columns = over_axes(lambda one: one.cold_start(), len(observed.batch_shape))(observed)
     if init.shape not in ((), columns.shape):
         raise ValueError(f"`init` has shape {init.shape}, but these duals need {columns.shape}.")
     return jnp.broadcast_to(init, columns.shape)
 
 
-def _deliver(value: Array, info: GapInfo, checks: list[Check], with_info: bool, throw: bool) -> Any:
+def _deliver(core: Callable, arguments: tuple, with_info: bool, throw: bool) -> Any:
+    value, info, checks = in_enough_precision(core, *arguments)
     value = raise_on_failure(value, checks) if throw else value
     return (value, info) if with_info else value

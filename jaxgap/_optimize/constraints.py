@@ -1,7 +1,7 @@
-"""Projections onto metrics, bounds and a normalising plane."""
+"""Projections onto bounds and a normalising plane."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,13 +11,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxgap._core.inputs import as_floats
-from jaxgap._core.numerics import divide, product
+from jaxgap._core.numerics import divide
 from jaxgap._core.search import Bracket, End, search
+from jaxgap._core.spectra import clip_eigenvalues
 from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import as_data, as_parameters
-from jaxgap._costs.costs import DiagonalCost, MahalanobisCost
-
-AnyMetric = TypeVar("AnyMetric", DiagonalCost, MahalanobisCost)
 
 _NO_CONTRAST = (
     "No parameters within the bounds make the observations cheaper than the references by 1. "
@@ -41,7 +39,7 @@ class Region(eqx.Module):
     def clip(self, point: Array) -> Array:
         """The nearest point within the bounds."""
         if self.spectral:
-            return _clip_eigenvalues((point + point.T) / 2, self.lower, self.upper)
+            return clip_eigenvalues((point + point.T) / 2, self.lower, self.upper)
         return jnp.where(
             point < self.lower, self.lower, jnp.where(point > self.upper, self.upper, point)
         )
@@ -92,51 +90,6 @@ def plane(normal: Array, level: ArrayLike) -> tuple[Array, Array]:
     """The same plane with a normal of length one, or zeros if there is none."""
     length = jnp.linalg.norm(normal)
     return divide(normal, length), divide(jnp.asarray(level, normal.dtype), length)
-
-
-@jax.custom_jvp
-def _clip_eigenvalues(matrix: Array, lower: Array, upper: Array) -> Array:
-    return _clip_eigenvalues_jvp((matrix, lower, upper), (matrix, lower, upper))[0]
-
-
-@_clip_eigenvalues.defjvp
-def _clip_eigenvalues_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """Divided differences, since the derivative of `eigh` is NaN at repeated eigenvalues."""
-    matrix, lower, upper = primals
-    values, vectors = jnp.linalg.eigh(matrix)
-    clipped = jnp.clip(values, lower, upper)
-    apart = values[:, None] - values[None]
-    inside = (clipped == values)[None]
-    rates = jnp.where(apart == 0, inside, divide(clipped[:, None] - clipped[None], apart))
-    turned = rates * product(product(vectors.T, tangents[0]), vectors)
-    # Adding only the change leaves a matrix that is within the bounds exactly as it is.
-    change = product(vectors * (clipped - values)[None], vectors.T)
-    return matrix + (change + change.T) / 2, product(product(vectors, turned), vectors.T)
-
-
-@jax.jit
-def _nearest_metric(cost: Any) -> Any:
-    def clip(entries: Array) -> Array:
-        zero = jnp.zeros((), entries.dtype)
-        return Region(zero, zero + jnp.inf, zero, zero, entries.ndim == 2).clip(entries)
-
-    return jax.tree.map(clip, cost)
-
-
-def project_metric(cost: AnyMetric) -> AnyMetric:
-    """The nearest metric: weights made non-negative, or a matrix positive semidefinite.
-
-    Apply it after each step of a training loop of your own, or pass it to `minimize` as `project`.
-
-    Examples:
-        >>> jg.project_metric(jg.DiagonalCost([2, -1])).weights.tolist()
-        [2.0, 0.0]
-    """
-    if not isinstance(cost, DiagonalCost | MahalanobisCost):
-        raise TypeError(
-            f"Only `DiagonalCost` and `MahalanobisCost` are metrics, not {type(cost).__name__}."
-        )
-    return _nearest_metric(cost)
 
 
 def as_bounds(bounds: Any, like: Array, lower: float = -jnp.inf) -> tuple[Array, Array]:

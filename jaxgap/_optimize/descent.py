@@ -1,7 +1,7 @@
 """The one minimisation loop: bounded, compiled, and steered by a `Solver`."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -18,8 +18,7 @@ from jaxgap._core.loops import while_loop
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import refuse_derivatives
 from jaxgap._optimize.solver import Solver, Trial
-
-_SECONDS_A_STRETCH = 0.3
+from jaxgap._optimize.stretches import check_max_steps, run_in_stretches
 
 _BAD_START = (
     "The loss or its gradient is not finite at the starting parameters. Look for NaN in them and "
@@ -40,7 +39,7 @@ _NO_DERIVATIVE = (
 )
 
 
-class Problem(eqx.Module):
+class Minimization(eqx.Module):
     """What to minimise: `loss(params, data, key, state)` returns the value and the next state.
 
     `params` holds only float arrays, and should start feasible. The loss and the projection may be
@@ -74,10 +73,11 @@ class Descent(NamedTuple):
     order: Int[Array, " items"] | None
     # The slope of the pull towards the feasible set, which the first gradient sets.
     pull: Float[Array, ""]
+    finished: Bool[Array, ""]
 
 
 def descend(
-    problem: Problem,
+    problem: Minimization,
     solver: Solver,
     params: PyTree,
     state: Any,
@@ -85,30 +85,10 @@ def descend(
     progress: bool = False,
 ) -> tuple[Descent, list[Check]]:
     """Run the solver to the end. Never raises on values, and works under `jit` and `vmap`."""
-    if not isinstance(max_steps, int | np.integer) or max_steps < 1:
-        raise ValueError(f"`max_steps` must be a positive Python integer, not {max_steps!r}.")
-    run = _begin(problem, solver, params, state, int(max_steps))
-
-    def advance(run: Descent, until: int) -> tuple[Descent, list[Check]]:
-        return _advance(problem, solver, params, run, np.array(min(until, max_steps), np.int32))
-
-    if is_traced(run):
-        return refuse_derivatives(advance(run, max_steps), _NO_DERIVATIVE)
-    # Outside `jit` the loop runs in stretches, so that the bar moves and Ctrl-C is heard.
-    began, stretch = time.perf_counter(), 1
-    run, checks = advance(run, stretch)
-    if is_traced(run):  # The loss closes over a tracer.
-        return refuse_derivatives(advance(run, max_steps), _NO_DERIVATIVE)
-    from tqdm.auto import tqdm
-
-    with tqdm(unit=" steps", delay=2, mininterval=1, leave=False, disable=not progress) as bar:
-        while (done := int(run.steps)) < max_steps and not (run.converged or run.broken):
-            now = time.perf_counter()
-            began, stretch = now, max(2, int(stretch * _SECONDS_A_STRETCH / (now - began + 1e-6)))
-            run, checks = advance(run, done + stretch)
-            bar.set_postfix(loss=f"{float(run.value):.4g}", refresh=False)
-            bar.update(int(run.steps) - done)
-    return run, checks
+    max_steps = check_max_steps(max_steps)
+    run = _begin(problem, solver, params, state, max_steps)
+    run = run_in_stretches(partial(_advance, problem, solver, params), run, max_steps, progress)
+    return refuse_derivatives((run, _checks(run)), _NO_DERIVATIVE)
 
 
 def recorded(history: Float[Array, " max_steps"], steps: Int[Array, ""]) -> Float[Array, " steps"]:
@@ -125,7 +105,9 @@ def count_items(data: PyTree) -> int:
 
 
 @eqx.filter_jit
-def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_steps: int) -> Descent:
+def _begin(
+    problem: Minimization, solver: Solver, params: PyTree, state: Any, max_steps: int
+) -> Descent:
     history = jnp.full(max_steps, jnp.nan, optax.tree.norm(params).dtype)
     order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
     no = jnp.array(False)
@@ -143,18 +125,19 @@ def _begin(problem: Problem, solver: Solver, params: PyTree, state: Any, max_ste
         memory=solver.init(params),
         order=order,
         pull=jnp.zeros_like(history[0]),
+        finished=no,
     )
     return jax.tree.map(_strongly_typed, run)
 
 
 @eqx.filter_jit
 def _advance(
-    problem: Problem, solver: Solver, start: PyTree, run: Descent, until: ArrayLike
-) -> tuple[Descent, list[Check]]:
+    problem: Minimization, solver: Solver, start: PyTree, run: Descent, until: ArrayLike
+) -> Descent:
     horizon = (1 + optax.tree.norm(start)) * jnp.finfo(run.value.dtype).max ** 0.3
 
     def going(run: Descent) -> Array:
-        return (run.steps < until) & ~run.converged & ~run.broken
+        return (run.steps < until) & ~run.finished
 
     def step(run: Descent) -> Descent:
         data, key, order = _draw(problem, run.steps, run.order)
@@ -167,6 +150,7 @@ def _advance(
         params, value, state = optax.tree.where(keep, kept, (run.params, run.value, run.state))
         runaway = ~first & ((optax.tree.norm(params) > horizon) | (trial.value == -jnp.inf))
         converged = advice.converged & ~bad_start & ~runaway
+        broken = bad_start | runaway | ~(converged | _everywhere(jnp.isfinite, advice.ask))
         following = Descent(
             params=params,
             value=value,
@@ -174,21 +158,26 @@ def _advance(
             history=run.history.at[run.steps].set(value),
             steps=run.steps + 1,
             converged=converged,
-            broken=bad_start | runaway | ~(converged | _everywhere(jnp.isfinite, advice.ask)),
+            broken=broken,
             runaway=runaway,
             ask=advice.ask,
             latest_state=trial.state,
             memory=advice.memory,
             order=order,
             pull=pull,
+            finished=converged | broken,
         )
         return jax.tree.map(_strongly_typed, following)
 
-    run = while_loop(going, step, run)
+    return while_loop(going, step, run)
+
+
+@eqx.filter_jit
+def _checks(run: Descent) -> list[Check]:
     details = {"steps": run.steps, "loss": run.value}
     # Overshooting to infinity raises the loss, and is the optimiser's fault, not the problem's.
     unbounded = run.runaway & (run.value <= run.history[0])
-    return run, [
+    return [
         Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START),
         Check(unbounded, Status.UNBOUNDED, _RUNAWAY),
         Check(run.broken, Status.NOT_CONVERGED, _DIVERGED, details),
@@ -197,7 +186,7 @@ def _advance(
 
 
 def _evaluate(
-    problem: Problem, run: Descent, data: PyTree, key: Any
+    problem: Minimization, run: Descent, data: PyTree, key: Any
 ) -> tuple[Trial, PyTree, Array]:
     """The solver's trial, the feasible parameters that it stands for, and the pull's slope."""
 
@@ -237,7 +226,9 @@ def _evaluate(
     return Trial(run.ask, value + penalty, slope, value, flat, state, value_at), params, strength
 
 
-def _draw(problem: Problem, step: Array, order: Array | None) -> tuple[PyTree, Any, Array | None]:
+def _draw(
+    problem: Minimization, step: Array, order: Array | None
+) -> tuple[PyTree, Any, Array | None]:
     """This step's data and key, and the epoch's order. An epoch visits every item."""
     if problem.key is None:
         return problem.data, None, order

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxgap._core.inputs import as_floats, is_traced
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.ties import computes_a_gap
 from jaxgap._core.trees import as_data, as_parameters
-from jaxgap._losses.gap import GAP_MARK
 from jaxgap._optimize.annealed import Annealed
 from jaxgap._optimize.bfgs import BFGS, MOST_PARAMETERS
-from jaxgap._optimize.descent import Descent, Problem, count_items, descend, recorded
+from jaxgap._optimize.descent import Descent, Minimization, count_items, descend, recorded
 from jaxgap._optimize.solver import Solver
 
 _DEFAULT_ADAM = optax.adam(1e-2)
@@ -98,7 +98,7 @@ def minimize(
     if optax.tree.size(learned) == 0:
         raise ValueError("`params` holds no floats to learn.")
     data, state = as_data("data", data), jax.tree.map(jnp.asarray, as_data("state", state))
-    problem = Problem(
+    problem = Minimization(
         _Loss(loss, rest, takes_key=key is not None),
         data,
         None if project is None else _Projection(project, rest),
@@ -119,7 +119,7 @@ def minimize(
 
 
 def minibatches(data: PyTree, batch_size: int | None, key: Any) -> tuple[int | None, Any]:
-    """The batch size and key of a `Problem`. A batch that holds all the data is no minibatch."""
+    """The batch size and key of a `Minimization`. A batch that holds all the data is no minibatch."""
     if batch_size is None:
         return None, key
     if batch_size != int(batch_size) or batch_size < 1:
@@ -130,7 +130,7 @@ def minibatches(data: PyTree, batch_size: int | None, key: Any) -> tuple[int | N
 
 
 def choose_solver(
-    problem: Problem,
+    problem: Minimization,
     params: PyTree,
     optimizer: optax.GradientTransformation | None,
     tolerance: float | None,
@@ -197,20 +197,20 @@ def _conclude(run: Descent, start: PyTree, noisy: bool) -> tuple[Array, Array]:
     return value, optax.tree.norm(run.params) <= 1e-3 * optax.tree.norm(start)
 
 
-def _first_loss(problem: Problem, params: PyTree, state: Any) -> Array:
+def _first_loss(problem: Minimization, params: PyTree, state: Any) -> Array:
     def head(leaf: Any) -> Any:
         return leaf[: problem.batch_size] if eqx.is_array(leaf) and problem.batch_size else leaf
 
     return problem.loss(params, jax.tree.map(head, problem.data), problem.key, state)[0]
 
 
-def _is_gap(problem: Problem, params: PyTree, state: Any) -> bool:
+def _is_gap(problem: Minimization, params: PyTree, state: Any) -> bool:
     """Zero is a fair minimum of other losses, such as a norm."""
-    return GAP_MARK in str(jax.make_jaxpr(lambda: _first_loss(problem, params, state))())
+    return computes_a_gap(lambda: _first_loss(problem, params, state))
 
 
 @eqx.filter_jit
-def _scales_with_parameters(problem: Problem, params: PyTree, state: Any) -> Array:
+def _scales_with_parameters(problem: Minimization, params: PyTree, state: Any) -> Array:
     """Whether nothing sets the scale: the loss is zero at zero, and zero is feasible."""
     zero = optax.tree.zeros_like(params)
     nearest = zero if problem.project is None else problem.project(zero)

@@ -1,7 +1,7 @@
 """The public entries: `assign` and `linear_sum_assignment`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -24,7 +24,8 @@ from jaxgap._core.inputs import (
     is_traced,
     working_dtype,
 )
-from jaxgap._core.platforms import has_float64
+from jaxgap._core.labels import Aligner
+from jaxgap._core.precision import double_precision
 from jaxgap._core.status import Check, Status, any_on_host, nan_unless_ok, raise_on_failure
 from jaxgap._solvers.assignment.dispatch import Backend
 from jaxgap._solvers.assignment.match import Matched, match
@@ -94,10 +95,11 @@ def assign(
     """
     if not isinstance(maximize, bool | np.bool_ | int):
         raise TypeError("`maximize` must be a Python bool: under `jit`, mark it as static.")
+    align = Aligner()
     arrays = (
-        as_numbers("cost", cost),
-        as_mask("row_mask", row_mask),
-        as_mask("column_mask", column_mask),
+        as_numbers("cost", align("cost", cost, "rows columns")),
+        as_mask("row_mask", align("row_mask", row_mask, "rows")),
+        as_mask("column_mask", align("column_mask", column_mask, "columns")),
         None if init is None else as_numbers("init", init),
     )
     batch_shape(
@@ -109,16 +111,9 @@ def assign(
     cost, *options = arrays
     solve = partial(_assign, maximize=bool(maximize), real=working_dtype(cost), backend=backend)
     on_host = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced(options)
-    with _double_precision() if on_host else nullcontext():
+    with double_precision() if on_host else nullcontext():
         result, checks = _assign_sharply(solve, cost, options)
     return raise_on_failure(result, checks) if throw else result
-
-
-@contextmanager
-def _double_precision() -> Iterator[None]:
-    """Compute at once, even inside a trace, and in float64 if the device has it."""
-    with jax.core.eval_context(), jax.enable_x64(has_float64()):
-        yield
 
 
 def _assign_sharply(

@@ -56,15 +56,14 @@ def match(
     `detail` is as in `refine`.
     """
     dtype = cost.high.dtype
-    high, low, *rest, detail = broadcast_batch(
-        cost=(cost.high, "rows columns"),
-        low=(cost.low, "rows columns"),
+    cost, *rest, detail = broadcast_batch(
+        cost=(cost, "rows columns"),
         row_mask=(row_mask, "rows"),
         column_mask=(column_mask, "columns"),
         init=(None if init is None else init.astype(dtype), "columns"),
         detail=(jnp.asarray(detail, dtype), ""),
     )
-    *batch, n, m = high.shape
+    *batch, n, m = cost.high.shape
     if 0 in (*batch, n, m):
         u, v = (jnp.zeros((*batch, size), dtype) for size in (n, m))
         return Matched(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
@@ -72,7 +71,7 @@ def match(
     def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
         return _match_batch(partial(_solve, backend, strategy, arrays[1]), arrays[0])
 
-    return over_batch(match_batch, None, (_Batch(DoubleWord(high, low), *rest), detail), len(batch))
+    return over_batch(match_batch, None, (_Batch(cost, *rest), detail), len(batch))
 
 
 def _match_batch(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Matched:

@@ -5,11 +5,11 @@ what a feature loses before it can be identified.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jax.scipy.linalg import cho_factor, cho_solve
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxgap._core.loops import while_loop
+from jaxgap._core.conjugate_gradients import conjugate_gradients
+from jaxgap._core.loops import cond
 from jaxgap._core.numerics import divide, product
 
 # Up to this many unknowns a factorisation is as quick as a few conjugate-gradient steps.
@@ -46,30 +46,18 @@ def additive_part(
     def factorised() -> Array:
         return _solve_by_factorising(plan, row_mass, column_mass, rest, damping)
 
+    def laplacian(v: Array) -> Array:
+        return (1 + damping) * column_mass * v - down(divide(product(plan, v), row_mass), plan)
+
     unknowns, tables = rest.shape
     # Iterating gives up once it has cost about as much as factorising would.
     budget = unknowns // (8 + tables)
     if unknowns <= _ALWAYS_FACTORISE or budget < 6:
         v = factorised()
     else:
-        system = plan, row_mass, column_mass, rest, damping
-        guess, solved = _solve_by_iterating(*system, tolerance, budget)
-        v = lax.cond(solved, lambda: guess, factorised)
+        guess, solved = conjugate_gradients(laplacian, rest, column_mass, tolerance, budget)
+        v = cond(solved, lambda: guess, factorised)
     return row_means - divide(product(plan, v), row_mass), v
-
-
-def remove_margins(
-    table: Float[Array, "n m k"], plan: Float[Array, "n m"]
-) -> Float[Array, "n m k"]:
-    """A finite table less its best u_i + v_j."""
-
-    def subtract(_: int, table: Array) -> Array:
-        weighted = plan[:, :, None] * table
-        u, v = additive_part(plan, weighted.sum(axis=1), weighted.sum(axis=0))
-        return table - u[:, None] - v[None]
-
-    # The second pass takes out the rounding error of the first, which grows with the part removed.
-    return lax.fori_loop(0, 2, subtract, table)
 
 
 def _solve_by_factorising(
@@ -82,44 +70,3 @@ def _solve_by_factorising(
     degree = links.sum(axis=1, keepdims=True) * (1 + 8 * jnp.finfo(plan.dtype).eps)
     degree = jnp.where(column_mass > 0, degree + damping * column_mass, 1)
     return cho_solve(cho_factor(jnp.where(diagonal, degree, -links), lower=True), rest)
-
-
-def _solve_by_iterating(
-    plan: Array,
-    row_mass: Array,
-    column_mass: Array,
-    rest: Array,
-    damping: ArrayLike,
-    tolerance: ArrayLike,
-    budget: int,
-) -> tuple[Array, Array]:
-    """Conjugate gradients on the same Laplacian, scaled by the masses, and whether they ended.
-
-    The library solvers spend two more products on their start and their check, of about five.
-    """
-    root = jnp.sqrt(column_mass)
-    target = divide(rest, root)
-    sizes = jnp.abs(target).max(axis=0, keepdims=True)
-    target = divide(target, sizes)
-
-    def squares(left: Array, right: Array) -> Array:
-        return jnp.sum(left * right, axis=0, keepdims=True)
-
-    def step(state: tuple) -> tuple:
-        v, residual, direction, error, count = state
-        through = down(divide(product(plan, divide(direction, root)), row_mass), plan)
-        image = (1 + damping) * direction - divide(through, root)
-        length = jnp.where(error > goal, divide(error, squares(direction, image)), 0)
-        residual = residual - length * image
-        left = squares(residual, residual)
-        following = residual + divide(left, error) * direction
-        return v + length * direction, residual, following, left, count + 1
-
-    first = squares(target, target)
-    goal = jnp.maximum(tolerance, 8 * jnp.finfo(plan.dtype).eps) ** 2 * first
-    v, _, _, error, _ = while_loop(
-        lambda state: jnp.any(state[3] > goal) & (state[4] < budget),
-        step,
-        (jnp.zeros_like(target), target, target, first, 0),
-    )
-    return sizes * divide(v, root), jnp.all(error <= goal)

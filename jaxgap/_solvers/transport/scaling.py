@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, DTypeLike, Float
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import cond, while_loop
@@ -19,11 +19,11 @@ from jaxgap._solvers.assignment.match import real_first
 from jaxgap._solvers.refinement import Shift
 from jaxgap._solvers.transport.additive import additive_part
 
-_MAX_STEPS, _MAX_SWEEPS = 200, 60
+MAX_STEPS, _MAX_SWEEPS = 200, 60
 # The most that a Newton step moves a potential. It shrinks after the bold steps, since a column too
 # light for the line search to notice could otherwise swing by that much for ever.
 _REACH, _BOLD_STEPS, _SHRINK = 20.0, 25, 0.95
-_STEP_LENGTHS = 0.5 ** np.arange(8)
+STEP_LENGTHS = 0.5 ** np.arange(8)
 _COOLING = 3.0
 # The typical score of the first stage.
 _FIRST_DEPTH = 6
@@ -44,13 +44,13 @@ def rescale(
     b: Float[Array, " m"],
 ) -> Scaled:
     """Scale `exp(scores)`, which should be near the answer, until its margins are `a` and `b`."""
-    tolerance = float(jnp.finfo(scores.dtype).eps) ** 0.75
+    tolerance = margin_tolerance(scores.dtype)
 
     def step(state: tuple) -> tuple:
         log_kernel, potentials, kernel, _, count = state
         # The first sweeps start from the guess. Later ones correct the columns that are too light
         # for the line search to notice.
-        reach = _REACH * _SHRINK ** jnp.maximum(count - _BOLD_STEPS, 0).astype(a.dtype)
+        reach = newton_reach(count, a.dtype)
         move = cond(count == 0, lambda: guess, lambda: _newton_move(kernel, a, b, reach))
         move, error = _sweep(kernel, a, b, move, tolerance)
         # A longer move may have raised cells that the kernel had lost to underflow.
@@ -65,17 +65,25 @@ def rescale(
     peaks = finite(scores.max(axis=0))
     scores, guess = scores - peaks[None], jnp.maximum(peaks, -_REACH)
     log_shares, potentials, _, error, _ = while_loop(
-        lambda state: (state[3] > tolerance) & (state[4] < _MAX_STEPS),
+        lambda state: (state[3] > tolerance) & (state[4] < MAX_STEPS),
         step,
         (scores, -peaks, jnp.exp(scores), jnp.array(jnp.inf, a.dtype), 0),
     )
     return Scaled(log_shares + log_mass(a)[:, None], potentials, error <= tolerance)
 
 
-def _error(arriving: Array, b: Array) -> Array:
-    """The worst relative miss of a column, leaving aside masses near underflow."""
+def margin_tolerance(dtype: DTypeLike) -> float:
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
+def newton_reach(steps: Array, dtype: DTypeLike) -> Float[Array, ""]:
+    return _REACH * _SHRINK ** jnp.maximum(steps - _BOLD_STEPS, 0).astype(dtype)
+
+
+def margin_error(misses: Array, b: Array) -> Array:
+    """The worst relative miss of a margin, leaving aside masses near underflow."""
     limits = jnp.finfo(b.dtype)
-    return highest(jnp.abs(arriving - b) / (b + limits.tiny / limits.eps**2))
+    return highest(jnp.abs(misses) / (b + limits.tiny / limits.eps**2))
 
 
 def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> tuple[Array, Array]:
@@ -85,7 +93,7 @@ def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> 
         _, move, last_error, _, count = state
         received = product(divide(a, product(kernel, jnp.exp(move))), kernel)
         following = jnp.clip(log_mass(b) - log_mass(received), -2 * _REACH, 2 * _REACH)
-        error = _error(received * jnp.exp(move), b)
+        error = margin_error(received * jnp.exp(move) - b, b)
         going = (count < 2) | ((error < 0.9 * last_error) & (count < _MAX_SWEEPS))
         return move, following, error, going & (error > tolerance), count + 1
 
@@ -97,7 +105,7 @@ def _sweep(kernel: Array, a: Array, b: Array, move: Array, tolerance: float) -> 
 def _newton_move(shares: Array, a: Array, b: Array, reach: Array) -> Array:
     """A damped Newton step on the column potentials, cut to the length that gains the most."""
     arriving = product(a, shares)
-    error = _error(arriving, b)
+    error = margin_error(arriving - b, b)
     _, move = additive_part(
         a[:, None] * shares,
         jnp.zeros_like(a)[:, None],
@@ -105,7 +113,7 @@ def _newton_move(shares: Array, a: Array, b: Array, reach: Array) -> Array:
         damping=jnp.minimum(error, 1) / 1e4,
         tolerance=jnp.clip(error, 1e-3, 0.1),
     )
-    moves = jnp.clip(move, -reach, reach) * _STEP_LENGTHS.astype(a.dtype)[None]
+    moves = jnp.clip(move, -reach, reach) * STEP_LENGTHS.astype(a.dtype)[None]
     gains = product(b, moves) - product(a, log_mass(product(shares, jnp.exp(moves))))
     # Near the answer every gain is lost in rounding, and the full step is the right one.
     return moves[:, jnp.argmax(gains >= gains.max() - 8 * jnp.finfo(a.dtype).eps)]

@@ -12,7 +12,7 @@ from jaxgap._core.broadcast import broadcast
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import as_costs, as_double_word, as_numbers, batch_shape
-from jaxgap._core.labels import check_label_order
+from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
@@ -92,13 +92,18 @@ def transport(
         [[0.37 0.13]
          [0.13 0.37]]
     """
-    check_label_order(cost=(cost, "rows columns"), a=(a, "rows"), b=(b, "columns"))
+    align = Aligner()
+    cost, a, b = (
+        align("cost", cost, "rows columns"),
+        align("a", a, "rows"),
+        align("b", b, "columns"),
+    )
     cost, epsilon = as_numbers("cost", cost), as_epsilon(epsilon)
     a, b = as_margin("a", a), as_margin("b", b)
     batch_shape(
         cost=(cost, "rows columns"),
-        a=(a and a.high, "rows"),
-        b=(b and b.high, "columns"),
+        a=(a, "rows"),
+        b=(b, "columns"),
         epsilon=(epsilon, ""),
     )
     if 0 in cost.shape[-2:]:

@@ -1,0 +1,138 @@
+"""Numbers far from zero, such as timestamps, whose differences float32 would blur.
+
+They keep what rounding took from them, so that they can be centred first. Where that is not enough,
+a call outside any transform runs in float64.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Float, PyTree
+
+from jaxgap._core.inputs import (
+    as_costs,
+    as_floats,
+    as_numbers,
+    is_rounded,
+    is_traced,
+    refuse_underflow,
+    working_dtype,
+)
+from jaxgap._core.platforms import has_float64
+
+Result = TypeVar("Result")
+
+# Float32 will do while it rounds points by less than this share of the way to their neighbours.
+_MOST_ROUNDING = 3e-4
+# A difference under this share of the numbers' size is float64's own rounding.
+CONSTANT = 1e-13
+# The spacing of points is judged from about this many of them.
+_SAMPLE = 2**12
+
+
+class Remainder(eqx.Module):
+    """What rounding took from an array. It is kept only if the array needs more digits."""
+
+    values: Float[Array, "..."]
+
+
+def restored(values: Array, origin: Array, remainder: Remainder | None) -> Array:
+    """`values - origin`, with the digits that this makes room for."""
+    return values - origin if remainder is None else (values - origin) + remainder.values
+
+
+def as_points(name: str, values: Any) -> tuple[Float[Array, "... n d"], Remainder | None]:
+    """One point a row. A plain vector is that many points on a line."""
+    points = as_numbers(name, values)
+    points = points[:, None] if points.ndim == 1 else points
+    return with_remainder(name, points, 1, _spacing)
+
+
+def as_table(name: str, values: Any) -> tuple[Float[Array, "... n m p"], Remainder | None]:
+    """Features by cell, of which only the differences within one table matter."""
+    return with_remainder(name, as_numbers(name, values), 2, _range)
+
+
+def with_remainder(
+    name: str, values: Array | np.ndarray, axes: int, resolution: Callable
+) -> tuple[Array, Remainder | None]:
+    """The last axis holds coordinates, and so many axes before it the numbers that are compared."""
+    if working_dtype(values) != np.float32 or values.ndim <= axes or not values.size:
+        return as_floats(name, values), None
+    if isinstance(values, jax.Array):
+        needs_more = is_rounded(values)
+    else:
+        refuse_underflow(name, values)
+        count = math.prod(values.shape[-1 - axes : -1])
+        groups = values.reshape(-1, count, values.shape[-1])
+        groups = groups[:: -(-len(groups) // max(1, _SAMPLE // count))]
+        # Reductions are ten times quicker along a contiguous axis.
+        groups = np.array(groups.transpose(2, 0, 1), float, order="C")
+        groups[np.isinf(groups)] = np.nan
+        size, apart = resolution(groups)
+        needs_more = np.any(size * np.finfo(np.float32).eps / 2 > _MOST_ROUNDING * apart)
+    if not needs_more:
+        return as_floats(name, values), None
+    words = as_costs(name, values)
+    return words.high, Remainder(words.remainder)
+
+
+def _spacing(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each coordinate's size, and how far a point typically is from its neighbours along it."""
+    dimension = len(groups)
+    groups.sort()
+    sizes = np.abs(groups[..., 1:])
+    gaps = groups[..., 1:] - groups[..., :-1]
+    distinct = gaps > CONSTANT * sizes
+    counts = distinct.sum((1, 2))
+    # The median of the real gaps, which clusters and outliers do not sway.
+    gaps = np.sort(np.where(distinct, gaps, np.inf).reshape(dimension, -1))
+    if not gaps.size:
+        return np.zeros(dimension), np.ones(dimension)
+    typical = gaps[np.arange(dimension), counts // 2]
+    levels = 1 + counts / groups.shape[1]
+    return np.max(sizes, (1, 2), where=distinct, initial=0), typical * levels ** (1 - 1 / dimension)
+
+
+def _range(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's size, and a hundredth of its range in the table where that is widest."""
+    low, high = np.fmin.reduce(groups, 2), np.fmax.reduce(groups, 2)
+    width, size = np.fmax.reduce(high - low, 1), np.fmax.reduce(np.abs(high), 1)
+    return size, np.where(width > CONSTANT * size, width / 100, np.inf)
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Compute at once, even inside a trace, and in float64 if the device has it."""
+    with jax.core.eval_context(), jax.enable_x64(has_float64()):
+        yield
+
+
+def in_enough_precision(function: Callable[..., Result], *args: PyTree) -> Result:
+    """`function(*args)`: in float64 if they hold a `Remainder` and no transform is under way."""
+    nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Remainder))
+    if not any(isinstance(node, Remainder) for node in nodes) or is_traced(args):
+        return function(*args)
+    with jax.core.eval_context():
+        untransformed = get_opaque_trace_state()
+    if get_opaque_trace_state() != untransformed or not has_float64() or jnp.zeros(()).itemsize > 4:
+        return function(*args)
+    with double_precision():
+        found = function(*_converted(args, {"float32": "float64"}))
+        return _converted(found, {"float64": "float32", "int64": "int32"})
+
+
+def _converted(tree: PyTree, dtypes: dict[str, str]) -> PyTree:
+    def convert(leaf: Any) -> Any:
+        changes = eqx.is_array(leaf) and str(leaf.dtype) in dtypes
+        return leaf.astype(dtypes[str(leaf.dtype)]) if changes else leaf
+
+    return jax.tree.map(convert, tree)

@@ -1,0 +1,70 @@
+"""What the three quadratic models share: they are bilinear in the points, up to u(x) + v(y)."""
+
+from functools import reduce
+from typing import ClassVar, Literal, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.labels import Labels
+from jaxgap._core.trees import replace
+from jaxgap._costs.base import AbstractLinearCost
+from jaxgap._costs.distance import SquaredDistance, central
+
+# Written out, a sum this short fuses with its neighbours. As a reduction it is slow on jax 0.10.
+_WRITTEN_OUT = 8
+
+
+class AbstractQuadraticCost(AbstractLinearCost):
+    """Its points are its embeddings."""
+
+    # The names of the coordinates of `x` and of `y`, if it was fitted to data frames.
+    coordinates: eqx.AbstractVar[tuple[Labels | None, Labels | None]]
+
+    def embeddings(self, x: Array, y: Array) -> tuple[Array, Array]:
+        values = self.parameters
+        needed = x.shape[-1:] + y.shape[-1:]
+        if values.shape != needed[: 1 if self.cone == "non_negative" else 2]:
+            raise ValueError(
+                f"`{type(self).__name__}.{self.parameter}` has shape {values.shape}, which does not "
+                f"suit points of shape {x.shape[-1:]} and {y.shape[-1:]}."
+            )
+        return x, y
+
+    def labels(self, axis: Literal["features", "x", "y"]) -> Labels | None:
+        return dict(zip("xy", self.coordinates, strict=True)).get(axis)
+
+    def labelled(self, labels: dict[str, Labels]) -> Self:
+        known = tuple(self.labels(axis) or labels.get(axis) for axis in ("x", "y"))
+        return self if known == self.coordinates else replace(self, coordinates=known)
+
+
+class AbstractMetric(AbstractQuadraticCost):
+    """Half a squared distance."""
+
+    symmetric: ClassVar = True
+
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
+        x, y = self.embeddings(as_floats("x", x), as_floats("y", y))
+        terms = (self.weigh(x - y) * (x - y)).ravel()
+        return (reduce(jnp.add, terms) if 0 < len(terms) <= _WRITTEN_OUT else jnp.sum(terms)) / 2
+
+    def pairwise(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
+        origin = lax.stop_gradient(y[central(y)])[None]
+        x, y = (side - origin for side in self.embeddings(x, y))
+        return SquaredDistance(x, y, self.weigh(x), self.weigh(y)).matrix()
+
+    def embeddings(self, x: Array, y: Array) -> tuple[Array, Array]:
+        if x.shape[-1:] != y.shape[-1:]:
+            raise ValueError(
+                f"`{type(self).__name__}` compares like with like, but `x` has shape {x.shape} and "
+                f"`y` has shape {y.shape}. `BilinearCost` takes sides of different dimensions."
+            )
+        return super().embeddings(x, y)
+
+    def origins(self, x: Array, y: Array, separately: ArrayLike) -> tuple[Array, Array]:
+        x, y = self.embeddings(x, y)
+        return jnp.where(separately, x, y), y
