@@ -16,12 +16,20 @@ jax.config.update("jax_num_cpu_devices", 2)
 def pytest_addoption(parser):
     why = "leave machine code unoptimised, since the tests are mostly compilation"
     parser.addoption("--quick-compile", action="store_true", help=why)
+    why = "trace as a machine with a GPU does, and run the GPU's branches"
+    parser.addoption("--as-accelerator", action="store_true", help=why)
 
 
 def pytest_configure(config):
     if config.getoption("--quick-compile"):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_optimization_level=0".strip()
+    if config.getoption("--as-accelerator"):
+        choose = jax.lax.platform_dependent
+        jax.default_backend = lambda: "gpu"
+        jax.lax.platform_dependent = lambda *args, cpu, default: choose(
+            *args, cpu=default, default=cpu
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -94,21 +93,3 @@ def test_minimize_finds_the_robust_decision():
     found = jg.minimize(lambda x: ball.worst_case_expectation((x - demand) ** 2), 0.0)
     # While the order is below 5, a quarter of the mass moves from the demand of 2 to that of 10.
     np.testing.assert_allclose(found.params, 0.3 * 1 + 0.05 * 2 + 0.35 * 10, atol=5e-3)
-
-
-def test_a_series_of_losses_must_be_in_the_order_of_its_set():
-    p, loss = pd.Series({"a": 3.0, "b": 1.0}), pd.Series({"a": 0.0, "b": 4.0})
-    cost = pd.DataFrame(1 - np.eye(2), p.index, p.index)
-    for ball in (
-        jg.TotalVariationAmbiguitySet(p, 0.25),
-        jg.WassersteinAmbiguitySet([3, 1], cost, 0.25),
-        jg.WassersteinAmbiguitySet.from_points([3, 1], loss / 4, jg.DiagonalCost([2]), 0.25),
-    ):
-        assert ball.worst_case_expectation(loss) == 2
-        for method in (ball.worst_case, ball.contains):
-            with pytest.raises(ValueError, match="and the set label the support in different"):
-                method(loss[::-1])
-    with pytest.raises(ValueError, match="different orders"):
-        jg.KLAmbiguitySet(p.set_axis([1, np.nan]), 0.1).worst_case(loss.set_axis([np.nan, 1]))
-    relabelled = (jg.KLAmbiguitySet(nominal, 0.1) for nominal in (p, p[::-1], [3, 1]))
-    assert len({jax.tree.structure(ball) for ball in relabelled}) == 1

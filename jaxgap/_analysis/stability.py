@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.loops import is_traced
 from jaxgap._core.numerics import divide
-from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._data.observation import AbstractObservation
@@ -19,7 +18,7 @@ from jaxgap._fit.coordinates import LinearCoordinates
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.design import chance_slope
 from jaxgap._fit.objective import Objective, Sample
-from jaxgap._fit.task import Normalization, Task
+from jaxgap._fit.task import Normalization, Task, run_task
 from jaxgap._optimize.bfgs import BFGS
 from jaxgap._optimize.descent import Minimization, descend
 
@@ -123,7 +122,7 @@ def stability(
         raise ValueError(f"`cost` has {count} parameters, and the limit is {MOST_PARAMETERS}.")
     if not 0 < tolerance < np.inf:
         raise ValueError(f"`tolerance` must be positive and finite, not {tolerance}.")
-    return in_enough_precision(_stability, task, tolerance)
+    return run_task(_stability, task, tolerance)
 
 
 def _stability(task: Task, tolerance: float) -> Stability:

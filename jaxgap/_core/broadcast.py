@@ -1,12 +1,18 @@
 """Map a differentiable function of one problem over leading axes."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
+
+from jaxgap._core.loops import is_traced
+
+Result = TypeVar("Result")
 
 
 def broadcast(function: Callable, core_ndims: list[int], *arguments: PyTree) -> Any:
@@ -47,6 +53,42 @@ def _map_leading(function: Callable, core_ndims: list[int], *arrays: Array) -> A
 
 def over_axes(function: Callable, batch_ndim: int) -> Callable:
     """`function` of pytrees whose leaves all have that many leading axes."""
-    for _ in range(batch_ndim):
-        function = jax.vmap(function)
-    return function
+
+    def mapped(*arguments: PyTree) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        core_ndims = [leaf.ndim - batch_ndim for leaf in leaves]
+        return broadcast(lambda *one: function(*structure.unflatten(one)), core_ndims, *leaves)
+
+    return mapped
+
+
+def without_explicit_axes(function: Callable[..., Result], *arguments: PyTree) -> Result:
+    """`function(*arguments)` on the same devices, with the compiler choosing every sharding.
+
+    Gathers and sums over cells cannot be typed for an explicit mesh. The result is replicated.
+    """
+    arrays, rest = eqx.partition(arguments, lambda leaf: isinstance(leaf, jax.Array))
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*arguments)
+    if not is_traced(arrays) and jax.sharding.get_abstract_mesh().empty:
+        return function(*eqx.combine(jax.tree.map(_on_automatic_mesh, arrays), rest))
+    others = []
+
+    def of_arrays(arrays: PyTree) -> PyTree:
+        found, other = eqx.partition(function(*eqx.combine(arrays, rest)), eqx.is_array)
+        others.append(other)
+        return found
+
+    automatic = jax.sharding.auto_axes(of_arrays, out_sharding=NamedSharding(mesh, PartitionSpec()))
+    with jax.sharding.use_abstract_mesh(mesh) if is_traced(arrays) else nullcontext():
+        return eqx.combine(automatic(arrays), others[-1])
+
+
+def _on_automatic_mesh(array: Array) -> Array:
+    placed: Any = array.sharding
+    if not jax.typeof(array).sharding.mesh.explicit_axes:
+        return array
+    names = placed.mesh.axis_names
+    mesh = Mesh(placed.mesh.devices, names, (AxisType.Auto,) * len(names))
+    return jax.device_put(array, NamedSharding(mesh, placed.spec))

@@ -9,8 +9,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, subjaxprs
 from jaxtyping import Array
 
-# What a gap carries in a trace. It is compared by identity.
-_MARK = object()
+
+class _Mark(str):
+    """The name that a gap carries in a trace. JAX wants a string, but the type is what counts."""
 
 
 def win_ties(gap: Array, rounding: Array, smooth: bool = False) -> Array:
@@ -20,12 +21,12 @@ def win_ties(gap: Array, rounding: Array, smooth: bool = False) -> Array:
     """
     tied = (jnp.abs(gap) <= rounding) & jnp.isfinite(gap)
     zero = gap - lax.stop_gradient(gap) if smooth else 0
-    return checkpoint_name(jnp.where(tied, zero, gap), _MARK)
+    return checkpoint_name(jnp.where(tied, zero, gap), _Mark("gap"))
 
 
 def computes_a_gap(function: Callable[[], Array]) -> bool:
     def holds_mark(program: Jaxpr) -> bool:
-        marked = any(equation.params.get("name") is _MARK for equation in program.eqns)
+        marked = any(isinstance(equation.params.get("name"), _Mark) for equation in program.eqns)
         return marked or any(map(holds_mark, subjaxprs(program)))
 
     return holds_mark(jax.make_jaxpr(function)().jaxpr)

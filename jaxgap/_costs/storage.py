@@ -82,7 +82,7 @@ def load(file: File, like: CostLike | None = None, **functions: Any) -> Any:
             with np.lib.npyio.NpzFile(stream) as archive:
                 arrays = dict(archive)
             header = json.loads(arrays.pop("header").item())
-            version, description = {_FORMAT: header["version"]}[header["format"]], header["cost"]
+            version = {_FORMAT: header["version"]}[header["format"]]
         except (*_DAMAGE, OSError, RuntimeError, TypeError) as error:
             raise ValueError(
                 f"The file is damaged, or was not written by `save`: {error!r}"
@@ -94,7 +94,7 @@ def load(file: File, like: CostLike | None = None, **functions: Any) -> Any:
         )
     given = functions | ({} if like is None else {"like": like})
     try:
-        cost = _build(description, arrays, given, "")
+        cost = _build(header["cost"], arrays, given, "")
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"The file is damaged: {error!r}") from None
     if unused := sorted(set(given) - {"like"}):

@@ -9,7 +9,6 @@ from jax import lax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet
-from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost, CostLike
@@ -17,7 +16,7 @@ from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
-from jaxgap._fit.task import Controls, Loss, Normalization, Penalty, Task
+from jaxgap._fit.task import Controls, Loss, Normalization, Penalty, Task, run_task
 from jaxgap._optimize.descent import recorded
 
 
@@ -91,7 +90,7 @@ def fit(
     """
     task = Task.of(cost, observed, epsilon, weights, loss, normalization, bounds, ambiguity)
     controls = Controls(optimizer, batch_size, key, max_steps, progress)
-    found, checks = in_enough_precision(_fit, task, Penalty.of(l1, ridge), controls)
+    found, checks = run_task(_fit, task, Penalty.of(l1, ridge), controls)
     found = replace(found, cost=found.cost.unwrapped())
     found = raise_on_failure(found, checks) if throw else found
     return replace(found, history=recorded(found.history, found.steps))
@@ -161,7 +160,7 @@ def fit_path(
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError("Give `l1`, `ridge` or both as lists of strengths, of one length.")
     penalties = jax.tree.map(lambda s: s if s.ndim else s.repeat(*lengths), penalties)
-    found, checks = in_enough_precision(_fit_path, task, penalties)
+    found, checks = run_task(_fit_path, task, penalties)
     return raise_on_failure(found, checks) if throw else found
 
 

@@ -20,7 +20,7 @@ from jaxgap._fit.design import MOST_IN_GRAM
 from jaxgap._fit.features import AbstractFeatures
 from jaxgap._fit.gram import Gram
 from jaxgap._fit.likelihood import AbstractLikelihood, Cells, by_observation
-from jaxgap._fit.separation import drained_cells
+from jaxgap._fit.separation import FIRST_TOLERANCE, drained_cells
 from jaxgap._optimize.proximal import (
     AbstractHessian,
     DenseHessian,
@@ -93,9 +93,9 @@ class Iterate(NamedTuple):
     is_opening: Bool[Array, ""]
     is_last: Bool[Array, ""]
     converged: Bool[Array, ""]
-    # Empty cells that a step could drain for ever; and those found to be no separation.
+    # Empty cells that a step could drain for ever, to within a tolerance.
     drained: Bool[Array, "g *cells"]
-    cleared: Bool[Array, "g *cells"]
+    tolerance: Float[Array, ""]
     finished: Bool[Array, ""]
     idle: Int32[Array, ""]
     steps: Int32[Array, ""]
@@ -110,7 +110,9 @@ class Iterate(NamedTuple):
         nowhere, zero = jnp.zeros(logits.shape, bool), jnp.int32(0)
         state = point, logits, regression.features.effects, far, 0 * point, blank
         step = point, jnp.zeros_like(logits), far, jnp.array(is_far), no, no
-        return Iterate(*state, *step, nowhere, nowhere, no, zero, zero, point[:0])
+        return Iterate(
+            *state, *step, nowhere, jnp.full_like(far, FIRST_TOLERANCE), no, zero, zero, point[:0]
+        )
 
     def restarted(self, hopeless: Bool[Array, ""], max_steps: int) -> "Iterate":
         """A search for another penalty, from this point. A hopeless one ends at its first step."""
@@ -122,6 +124,7 @@ class Iterate(NamedTuple):
             is_last=hopeless,
             converged=fresh[2],
             drained=fresh[1],
+            tolerance=jnp.full_like(self.value, FIRST_TOLERANCE),
             finished=fresh[2],
             idle=fresh[3],
             steps=fresh[3],
@@ -189,7 +192,7 @@ def _aim(regression: Regression, term: ProximalTerm, now: Iterate) -> Iterate:
         """The moments also come to match as an estimate runs away, but the logits keep moving."""
         still = jnp.all(jnp.abs(change) <= eps**0.4 * (1 + jnp.abs(logits)))
         ways = (step, change), (point - regression.origin, logits - regression.origin_logits)
-        drained = [drained_cells(regression.likelihood, term, *way) & ~now.cleared for way in ways]
+        drained = [drained_cells(regression.likelihood, term, *way, now.tolerance) for way in ways]
         # One more step squares what error is left.
         return still & (residual <= eps**0.5), drained[0] | drained[1]
 
@@ -203,7 +206,7 @@ def _aim(regression: Regression, term: ProximalTerm, now: Iterate) -> Iterate:
         target=jnp.where(fraction < 1, point + fraction * step, target),
         change=fraction * change,
         residual=residual,
-        is_last=is_last,
+        is_last=is_last & ~drained.any(),
         drained=drained,
     )
 

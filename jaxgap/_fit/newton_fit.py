@@ -195,16 +195,15 @@ def _begin(
 def _with_flat_cells(
     regression: Regression, term: ProximalTerm, run: Iterate
 ) -> tuple[Iterate, Array]:
-    """A search also ends if cells drain to underflow unnoticed, and leave its Hessian singular."""
+    """A search also ends if cells drain unnoticed until its Hessian is singular. Mark those."""
     if run.curvature is not None:
         inside = (term.lower < run.point) & (run.point < term.upper)
-        ended = run.finished & ~run.drained.any() & jnp.isfinite(run.residual)
-        flat = ended & run.curvature.unidentified(inside & term.unpenalised()).any()
+        flat = run.converged & run.curvature.unidentified(inside & term.unpenalised()).any()
         curvatures, likelihood = regression.derivatives(run.logits)[1], regression.likelihood
-        empty = curvatures <= jnp.finfo(curvatures.dtype).eps * curvatures.max()
+        faint = curvatures <= jnp.sqrt(jnp.finfo(curvatures.dtype).eps) * curvatures.max()
+        empty = likelihood.cells & (likelihood.seen == 0)
         run = run._replace(
-            drained=run.drained
-            | (flat & empty & likelihood.cells & (likelihood.seen == 0) & ~run.cleared)
+            drained=run.drained | (flat & jnp.isfinite(run.residual) & faint & empty)
         )
     return run, run.drained.any()
 
@@ -213,18 +212,21 @@ def _with_flat_cells(
 def _examine(
     stage: NewtonFit, term: ProximalTerm, run: Iterate
 ) -> tuple[Iterate, Bool[Array, " p"]]:
-    """The parameters that run away. If there are none the search is to go on."""
+    """The parameters that run away. If there are none, the search goes on and looks closer."""
     regression = stage.regression
     if stage.design.gram is None:
         pace = jnp.abs(run.point - regression.origin) * jnp.sqrt(regression.squares)
         runaways = ~(pace < _PACE * pace.max())
     else:
         runaways = hidden_without(regression.features, run.drained, term.unpenalised())
-    finished = runaways.any() | run.converged
-    cleared = run.cleared | (run.drained & ~finished)
-    return run._replace(
-        drained=jnp.zeros_like(cleared), cleared=cleared, finished=finished
-    ), runaways
+    following = run._replace(
+        drained=jnp.zeros_like(run.drained),
+        tolerance=run.tolerance / 10,
+        converged=run.converged & ~runaways.any(),
+        finished=run.converged | runaways.any(),
+    )
+    # A singular Hessian proves no separation, only that the estimate cannot be trusted.
+    return following, runaways & ~run.converged
 
 
 @eqx.filter_jit

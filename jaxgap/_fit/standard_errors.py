@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgap._core.broadcast import over_axes
-from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, nan_unless_ok, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._data.tables import CELLS, as_clusters
 from jaxgap._fit.newton_fit import prepare_newton
-from jaxgap._fit.task import Loss, Task
+from jaxgap._fit.task import Loss, Task, run_task
 from jaxgap._fit.variance import MOST_PARAMETERS, estimate_errors, sampling_is_known
 from jaxgap._fit.vectors import from_vector
 from jaxgap._losses.transport_gap import pooled_status
@@ -78,7 +77,7 @@ def standard_errors(
             "it counts independent individuals, or with kind='amounts' for flows such as trade; "
             "or pass `clusters`."
         )
-    errors, checks = in_enough_precision(_standard_errors, task)
+    errors, checks = run_task(_standard_errors, task)
     return task.cost.with_parameters(raise_on_failure(errors, checks) if throw else errors)
 
 

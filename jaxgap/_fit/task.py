@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
 from jaxgap._core.batching import map_problems
-from jaxgap._core.inputs import as_floats, is_traced
+from jaxgap._core.broadcast import without_explicit_axes
+from jaxgap._core.inputs import as_floats
+from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike
@@ -24,6 +26,7 @@ from jaxgap._losses.transport_gap import as_weights, pooling_shares
 from jaxgap._optimize.constraints import as_bounds
 from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
 
+Result = TypeVar("Result")
 Loss = Literal["entropic", "swap"]
 Normalization = str | int | tuple[int, ...]
 
@@ -111,7 +114,6 @@ class Task(eqx.Module):
             )
         model, epsilon = model.labelled(observed.labels()), as_one_epsilon(epsilon)
         data = observed.unlabelled(), as_weights(weights, observed)
-        data = data if epsilon is None else jax.tree.map(_leave_to_the_compiler, data)
         bounds = as_data("bounds", tuple(bounds) if isinstance(bounds, list) else bounds)
         if not isinstance(normalization, str):
             normalization = tuple(np.atleast_1d(normalization).tolist())
@@ -203,13 +205,6 @@ def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str
     return loss
 
 
-def _leave_to_the_compiler(array: Array) -> Array:
-    """The array without explicit mesh axes, which the sums over cells cannot be typed for."""
-    mesh = jax.typeof(array).sharding.mesh
-    if not mesh.explicit_axes:
-        return array
-    if is_traced(array) or not jax.sharding.get_abstract_mesh().empty:
-        return jax.reshard(array, NamedSharding(mesh, PartitionSpec()))
-    placed: Any = array.sharding
-    automatic = Mesh(placed.mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return jax.device_put(array, NamedSharding(automatic, placed.spec))
+def run_task(function: Callable[..., Result], task: Task, *arguments: PyTree) -> Result:
+    """`function(task, *arguments)`, in the precision and on the mesh that a fit needs."""
+    return without_explicit_axes(partial(in_enough_precision, function), task, *arguments)

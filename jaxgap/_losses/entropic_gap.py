@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.broadcast import broadcast
+from jaxgap._core.broadcast import over_axes
 from jaxgap._core.numerics import divide
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, status_of
@@ -22,10 +21,7 @@ def entropic_gaps(
     cost: AbstractCost, observed: AbstractObservation, epsilon: Float[Array, ""]
 ) -> Gaps:
     """The Fenchel-Young loss of each observation, per unit of mass. It never raises."""
-    leaves, structure = jax.tree.flatten(observed)
-    axes = [leaf.ndim - len(observed.batch_shape) for leaf in leaves]
-    gap = partial(_entropic_gap, cost, epsilon)
-    return broadcast(lambda *one: gap(structure.unflatten(one)), axes, *leaves)
+    return over_axes(partial(_entropic_gap, cost, epsilon), len(observed.batch_shape))(observed)
 
 
 def _entropic_gap(cost: AbstractCost, epsilon: Array, observed: AbstractObservation) -> Gaps:
