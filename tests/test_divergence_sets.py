@@ -163,6 +163,9 @@ def test_gradient_and_hessian_match_finite_differences(x64, make):
         up, down = derivatives(x + step), derivatives(x - step)
         np.testing.assert_allclose(gradient[i], (up[0] - down[0]) / 2e-5, atol=1e-7, rtol=1e-7)
         np.testing.assert_allclose(hessian[i], (up[1] - down[1]) / 2e-5, atol=1e-6, rtol=1e-6)
+    # Once all the mass is on the highest loss, the nominal no longer matters.
+    if make in (KL, CHI):
+        assert abs(derivatives(x + 9 * np.eye(11)[5])[2][:5]).max() < 1e-9
     # A point without mass has a one-sided slope.
     x[3] = 0
     (here, gradient, _), there = derivatives(x), derivatives(x + 1e-8 * np.eye(11)[3])[0]

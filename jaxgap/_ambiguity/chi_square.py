@@ -83,9 +83,10 @@ class ChiSquareAmbiguitySet(ConjugateSet):
     def _terms(self, p: Array, ratio: Array) -> Array:
         return p * (ratio - 1) * (ratio - 1)
 
-    def _ratio(self, score: Array, p: Array, loss: Array, highest_dropped: Array) -> Array:
+    def _ratio(self, score: Array, p: Array, loss: Array, found: Array) -> Array:
+        """The search has `found` the highest loss that it dropped."""
         score = jnp.where(p > 0, score, jnp.minimum(score, massless_ceiling(p.dtype)))
-        return jnp.where((score > -2) & (loss > highest_dropped), 1 + score / 2, 0)
+        return jnp.where((score > -2) & (loss > found), 1 + score / 2, 0)
 
     def _search(self, p: Array, loss: Array, whole: Extent, known: Array) -> tuple[Tilt, tuple]:
         """Find the loss at which the ratio reaches zero.

@@ -15,7 +15,7 @@ from jaxgap._ambiguity.smooth import Audit, Optimum, SmoothSet, Tilt, scores
 
 
 class ConjugateSet(SmoothSet):
-    """Its search finds a `(divergence, anything)`: the first as measured on the final tilt."""
+    """Its search finds a pair: the divergence at the final tilt, and what `_ratio` needs."""
 
     @abc.abstractmethod
     def _ratio(self, score: Array, p: Array, loss: Array, found: PyTree) -> Array:

@@ -56,8 +56,12 @@ def as_table(cost: ArrayLike, radius: ArrayLike) -> tuple[Array, Array, Array | 
     with np.errstate(over="ignore", invalid="ignore"):
         floats = as_floats("cost", table), as_floats("radius", budget)
         dtype = floats[0].dtype
-        concrete = isinstance(table, np.ndarray) and isinstance(budget, np.ndarray)
-        if not concrete or table.dtype == dtype or not table.size:
+        if (
+            isinstance(table, Array)
+            or isinstance(budget, Array)
+            or table.dtype == dtype
+            or not table.size
+        ):
             return *floats, None, None
         batch_shape(cost=(table, "rows columns"), radius=(budget, ""))
         if (np.abs(budget) < least_precise(dtype)).any():

@@ -62,6 +62,7 @@ class CVaRAmbiguitySet(AmbiguitySet):
         return SaddlePoint(q, level=cut.threshold, extra=cut.upper, certified=cut.certified)
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
+        assert saddle.level is not None
         return saddle.level + jnp.sum(p / self.tail * saddle.extra * (loss - saddle.level))
 
     def measure(self, p: Array, q: Array) -> Measurement:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._ambiguity.tolerances import check_tolerance
 from jaxgap._core.numerics import finite
+from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, raise_on_failure
 
 Result = TypeVar("Result")
@@ -59,10 +60,16 @@ def _deferred_slopes(function: Callable, primals: tuple, tangents: tuple) -> tup
 def radius_term(multiplier: Array, radius: Array, divergence: Array) -> Float[Array, ""]:
     """`multiplier * (radius - divergence)`, for its slopes. The multiplier may be infinite."""
     infinite = multiplier == jnp.inf
-    # Two huge factors make an infinite slope that a zero cotangent does not turn to NaN.
-    huge = jnp.where(infinite, jnp.finfo(multiplier.dtype).max, 0)
     ordinary = jnp.where(infinite, 0, multiplier) * (radius - divergence)
-    return ordinary + huge * jnp.where(infinite, huge * radius, 0)
+    moving = 1 + slope_only(jnp.where(infinite, multiplier, 0))
+    return ordinary + infinite_slope(infinite, radius, moving)
+
+
+def infinite_slope(where: Bool[Array, ""], zero: Array, factor: Array | float = 1.0) -> Array:
+    """Infinity times `factor * zero`, `where` that holds, as a term for its slopes."""
+    # Two huge factors make an infinite slope that a zero cotangent does not turn to NaN.
+    huge = jnp.where(where, jnp.finfo(zero.dtype).max, 0)
+    return huge * (factor * jnp.where(where, huge * zero, 0))
 
 
 def sensitivity(divergence: Callable[[Array], Array], q: Array) -> Float[Array, ""]:
@@ -118,4 +125,4 @@ def no_slope_if(kinked: Bool[Array, ""], fields: list[Array]) -> Float[Array, ""
 def _refuse_when_run(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     zero = no_slope_if(*primals)
     checked = raise_on_failure(zero + 1, [Check(primals[0], Status.INVALID_INPUT, _KINKED)]) - 1
-    return zero, checked * sum(tangent.sum() for tangent in tangents[1]).astype(zero.dtype)
+    return zero, checked * jnp.array([tangent.sum() for tangent in tangents[1]], zero.dtype).sum()

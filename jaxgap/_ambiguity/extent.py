@@ -29,11 +29,11 @@ class Extent(NamedTuple):
 def extent(p: Float[Array, " n"], loss: Float[Array, " n"], *, massless_too: bool) -> Extent:
     """The range is that of the points with mass, or of all. It has no derivative."""
 
-    def terms(p: Array, loss: Array) -> Extent:
+    def terms(p: Array, loss: Array) -> Sequence[Array]:
         ends = [loss if massless_too else jnp.where(p > 0, loss, e) for e in (jnp.inf, -jnp.inf)]
         faint = jnp.where(p == jnp.finfo(p.dtype).tiny, loss, -jnp.inf)
         masses = jnp.ones_like(p), p, jnp.zeros_like(p)
-        return Extent(*ends, *masses, p * loss, p * loss * loss, faint)
+        return *ends, *masses, p * loss, p * loss * loss, faint
 
     def combine(first: Sequence[Array], second: Sequence[Array]) -> Extent:
         a, b = Extent(*first), Extent(*second)

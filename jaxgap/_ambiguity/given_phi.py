@@ -23,6 +23,8 @@ _MOST_BULGE, _MOST_AT_ONE = 1e-4, 1e-6
 _KINK_WIDTH = 8
 # phi's unit is read this far to either side of 1.
 _NEAR_ONE = 2.0**-4
+# Beyond this ratio or its reciprocal, an infinite phi is taken for an overflow and not a wall.
+_FARTHEST_WALL = 2.0**30
 _GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 
 
@@ -87,6 +89,14 @@ class GivenPhi(eqx.Module):
         scale = jnp.abs(self.slope(ratio)) + ratio * self.curvature(ratio)
         defined = jnp.isfinite(self(below) + self(above))
         return defined & (self.slope(above) - self.slope(below) <= jnp.sqrt(eps) * scale)
+
+    def has_wall(self, farthest: Array) -> Bool[Array, ""]:
+        """Whether phi is infinite anywhere between zero and this ratio."""
+        ends = [jnp.minimum(farthest, _FARTHEST_WALL), 1 / _FARTHEST_WALL]
+        return ~jnp.isfinite(jax.vmap(self.function)(jnp.array(ends, farthest.dtype))).all()
+
+    def is_at_wall(self, ratio: Array) -> Bool[Array, ""]:
+        return self(ratio * (1 + jnp.sign(ratio - 1) * rounding(ratio.dtype))) == jnp.inf
 
     def off_the_wall(self, ratio: Array) -> Array:
         """The ratio, or one a rounding nearer to 1 if phi is infinite at it."""

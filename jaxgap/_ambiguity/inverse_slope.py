@@ -18,8 +18,11 @@ def invert_slope(
     phi: GivenPhi,
     score: Float[Array, " n"],
     ceiling: Float[Array, " n"],
-) -> Float[Array, " n"]:
-    """The ratios from 0 to `ceiling` at which `phi` has the slopes `score`."""
+) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+    """The ratios from 0 to `ceiling` at which `phi` has the slopes `score`.
+
+    Also which of them needed no bisection, as those at a wall or a kink away from 1 do.
+    """
     info, rounding = jnp.finfo(score.dtype), jnp.abs(phi.tangent)
     # Below this floor a ratio counts as zero.
     floor = jnp.asarray(4 * info.tiny, score.dtype)
@@ -68,4 +71,4 @@ def invert_slope(
         (first, empty | full | ~(rises | falls), 0),
     )
     ratio = jax.vmap(bisect)(ratio, found, score, ceiling)
-    return jnp.where(ratio > floor, ratio, jnp.where(phi.at_zero == jnp.inf, floor, 0))
+    return jnp.where(ratio > floor, ratio, jnp.where(phi.at_zero == jnp.inf, floor, 0)), found

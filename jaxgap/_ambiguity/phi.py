@@ -26,8 +26,6 @@ from jaxgap._costs.costs import as_callable
 
 # What stops a ratio is looked for this share beyond it.
 _BEYOND = 1e-5
-# Beyond this ratio or its reciprocal, an infinite phi is taken for an overflow.
-_FARTHEST_WALL = 2.0**30
 
 _OVERFLOWS = (
     "`phi` or its slope stops being finite at {ratio:.4g}, where the worst case would go further. "
@@ -102,10 +100,7 @@ class PhiAmbiguitySet(SmoothSet):
 
     def _reaches(self, top_mass: Array, other_mass: Array) -> Bool[Array, ""]:
         """With an infinite radius only a wall is in the way, and not a pole or an overflow."""
-        ends = jnp.array(
-            [jnp.minimum(1 / top_mass, _FARTHEST_WALL), 1 / _FARTHEST_WALL], top_mass.dtype
-        )
-        unwalled = jnp.isfinite(jax.vmap(self.phi)(ends)).all()
+        unwalled = ~self._given().has_wall(1 / top_mass)
         unbounded = (self.radius == jnp.finfo(top_mass.dtype).max) & unwalled
         return unbounded | super()._reaches(top_mass, other_mass)
 

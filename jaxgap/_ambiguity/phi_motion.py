@@ -42,7 +42,7 @@ def follow(
         jnp.where(priced, tilt.offset, 0),
     )
     curved, groups = _roles(*held((phi, p, loss, found, priced, known)))
-    present = groups.any(axis=1)
+    present, free, eps = groups.any(axis=1), curved | groups.any(axis=0), jnp.finfo(p.dtype).eps
     # A group's unknown is the mass that it gains, and its equation the mean over that mass.
     group_mass = jnp.where(present, jnp.sum(groups * lax.stop_gradient(p), axis=1), 1)
     spread = groups / group_mass[:, None]
@@ -61,7 +61,10 @@ def follow(
     def excess(change: Array) -> Array:
         ratio = ratios(change)
         spent = jnp.sum(p * jnp.where(p > 0, jax.vmap(phi.accurate)(ratio), 0))
-        mismatch = slopes(ratio, groups.any(axis=0)) - scores(loss, tilt, change[0], change[1])
+        mismatch = slopes(ratio, free) - scores(loss, tilt, change[0], change[1])
+        # Near 1 a ratio has rounded away phi's slope, which its score still has.
+        rounded = lax.stop_gradient(jnp.where(free & (abs(found - 1) < eps**0.5), p * mismatch, 0))
+        spent -= jnp.sum(rounded * slope_only(ratio))
         means = jnp.sum(jnp.where(groups, spread * lax.stop_gradient(p) * mismatch, 0), axis=1)
         misses = jnp.stack([spent - radius, jnp.sum(p * ratio) - 1, *means])
         # With fewer than two losses free to move the value has a kink, and the tilt is left alone.

@@ -44,57 +44,69 @@ def search_ratios(
     phi: GivenPhi, p: Array, loss: Array, radius: Array, whole: Extent, known: Array
 ) -> tuple[Tilt, Float[Array, " n"], Bool[Array, ""]]:
     """The optimal tilt and ratios, and whether the radius binds."""
-    info, unit = jnp.finfo(p.dtype), phi.unit
+    info, walled = jnp.finfo(p.dtype), phi.has_wall(1 / whole.top_mass)
+
+    def probe(steepness: Array, bracket: Bracket) -> tuple[End, Array]:
+        ratio, tilt, *_ = _recentred(phi, p, loss, whole, steepness, bracket.latest.found)
+        give = p * _give(phi, p, ratio, ~jax.vmap(phi.is_at_wall)(ratio))
+        score = jnp.where(give > 0, steepness * (loss - tilt.pivot) + tilt.offset, 0)
+        # A ratio very near 1 has rounded away the digits that its score still has.
+        near = (give > 0) & (jnp.abs(ratio - 1) < info.eps**0.5) & ~phi.kinked
+        spent = jnp.where(near, give * score**2 / 2, _spent(phi, p, ratio))
+        over, scale = spent.sum() - radius, jnp.where(near, spent, abs(p * ratio * score)).sum()
+        slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)
+        guess = newton_in_logs(steepness, over + radius, slope, radius)
+        # Held by walls, the divergence may never reach the radius. The far end tells at once.
+        stuck = walled & (over < 0) & ~(slope > info.eps * radius)
+        guess = jnp.where(stuck & (bracket.high.point == info.max), info.max, guess)
+        noise = jnp.fmin(4 * info.eps * (radius + scale), radius / 2)
+        # A divergence that stays level at the radius is followed to the jump that ends it.
+        close = (jnp.abs(over) <= noise) & (slope > 0)
+        return End(steepness, _Trial(ratio, tilt, over, guess, close)), over <= 0
+
+    zero, at_top = jnp.zeros_like(radius), (loss == whole.top).astype(p.dtype) / whole.top_mass
+    first = jnp.sqrt(radius * phi.unit) / rough_deviation(whole)
+    start = _Trial(jnp.ones_like(p), Tilt(zero, whole.mean, zero), -radius, first, known)
+    farthest = start._replace(ratio=at_top, excess=_spent(phi, p, at_top).sum() - radius)
+    trial, ends = _solve(probe, End(zero, start), End(zero + info.max, farthest))
+    return trial.tilt, trial.ratio, trial.close | (ends.high.point < info.max)
+
+
+def _spent(phi: GivenPhi, p: Array, ratio: Array) -> Array:
+    return jnp.where(p > 0, p * jax.vmap(phi.accurate)(ratio), 0)
+
+
+def _recentred(
+    phi: GivenPhi, p: Array, loss: Array, whole: Extent, steepness: Array, start: _Trial
+) -> _Trial:
+    """`_normalise`, repeated until its pivot lies where the ratio is 1. It is NaN if it never does.
+
+    Losses measured from a distant pivot lose their differences. Each round gains a float's digits.
+    """
+    info = jnp.finfo(p.dtype)
+    most_rounds = 4 * info.maxexp // info.nmant + 4
+    safe = jnp.minimum(steepness, info.max / 4 / (whole.top - whole.lowest))
+
+    def overflowed(tilt: Tilt) -> Array:
+        return jnp.abs(tilt.offset) > info.max / 2
 
     def level(tilt: Tilt) -> Array:
         level = jnp.where(tilt.offset == 0, tilt.pivot, tilt.pivot - tilt.offset / tilt.steepness)
         return jnp.clip(level, whole.lowest, whole.top)
 
-    def excess(ratio: Array) -> Array:
-        return jnp.sum(jnp.where(p > 0, p * jax.vmap(phi.accurate)(ratio), 0)) - radius
-
-    def probe(steepness: Array, bracket: Bracket) -> tuple[End, Array]:
-        def attempt(last: _Trial) -> tuple[_Trial, Array]:
-            found = _normalise(phi, p, loss, whole, steepness, level(last.tilt))
-            moved = level(found.tilt)
-            usual = jnp.where(unit > 0, unit, steepness * jnp.abs(moved))
-            return found, (jnp.abs(found.tilt.offset) > _OFF_CENTRE * usual) & (
-                moved != found.tilt.pivot
-            )
-
-        ratio, tilt, *_ = _recentre(attempt, bracket.latest.found)
-        over, give = excess(ratio), p * _give(phi, p, ratio)
-        score = jnp.where(give > 0, steepness * (loss - tilt.pivot), 0)
-        slope = jnp.sum(give * (score - jnp.sum(give * score) / give.sum()) ** 2)
-        guess = newton_in_logs(steepness, over + radius, slope, radius)
-        scale = jnp.sum(jnp.abs(p * ratio * jnp.where(give > 0, score + tilt.offset, 0)))
-        # A divergence that stays level at the radius is followed to the jump that ends it.
-        close = (jnp.abs(over) <= jnp.fmin(4 * info.eps * (radius + scale), radius / 2)) & (
-            slope > 0
-        )
-        return End(steepness, _Trial(ratio, tilt, over, guess, close)), over <= 0
-
-    zero, at_top = jnp.zeros_like(radius), (loss == whole.top).astype(p.dtype) / whole.top_mass
-    first = jnp.sqrt(radius * unit) / rough_deviation(whole)
-    start = _Trial(jnp.ones_like(p), Tilt(zero, whole.mean, zero), -radius, first, known)
-    farthest = start._replace(ratio=at_top, excess=excess(at_top))
-    trial, ends = _solve(probe, End(zero, start), End(zero + info.max, farthest))
-    return trial.tilt, trial.ratio, trial.close | (ends.high.point < info.max)
-
-
-def _recentre(attempt: Callable[[_Trial], tuple[_Trial, Array]], start: _Trial) -> _Trial:
-    """Repeat `attempt` on what it found, while it says that its pivot was too far off.
-
-    Losses measured from a distant pivot lose their differences. Each round gains a float's digits.
-    """
-    info = jnp.finfo(start.ratio.dtype)
-    most_rounds = 2 * info.maxexp // info.nmant + 2
-
-    def step(state: tuple) -> tuple:
-        return *attempt(state[0]), state[2] + 1
+    def step(state: tuple[_Trial, Array, Array]) -> tuple[_Trial, Array, Array]:
+        last, _, rounds = state
+        # If the scores overflow, a gentler tilt finds a better pivot.
+        used = jnp.where(overflowed(last.tilt), safe, steepness)
+        found = _normalise(phi, p, loss, whole, used, level(last.tilt))
+        moved = level(found.tilt)
+        usual = jnp.where(phi.unit > 0, phi.unit, used * jnp.abs(moved))
+        far = (jnp.abs(found.tilt.offset) > _OFF_CENTRE * usual) & (moved != found.tilt.pivot)
+        return found, far | overflowed(found.tilt) | (used < steepness), rounds + 1
 
     state = start, jnp.bool(True), jnp.int32(0)
-    return while_loop(lambda state: state[1] & (state[2] < most_rounds), step, state)[0]
+    found, far, _ = while_loop(lambda state: state[1] & (state[2] < most_rounds), step, state)
+    return found._replace(ratio=jnp.where(far, jnp.nan, found.ratio))
 
 
 def _normalise(
@@ -109,9 +121,9 @@ def _normalise(
     at_top, ceiling = (loss == whole.top) & (p > 0), ratio_ceiling(p)
 
     def probe(offset: Array, _: Bracket) -> tuple[End, Array]:
-        ratio = invert_slope(phi, score + offset, ceiling)
+        ratio, solved = invert_slope(phi, score + offset, ceiling)
         # Summed as changes, so that points which stay put add no rounding.
-        change, give = p * (ratio - 1), p * _give(phi, p, ratio)
+        change, give = p * (ratio - 1), p * _give(phi, p, ratio, solved)
         terms = change, jnp.where(give > 0, p * ratio, jnp.abs(change)), give
         over, size, give, top = sweep(
             "sum sum sum max", lambda *terms: terms, *terms, jnp.where(at_top, ratio, 0)
@@ -144,9 +156,9 @@ def is_inside(p: Array, ratio: Array) -> Array:
     return (ratio > 0) & (ratio < ratio_ceiling(p) / 2)
 
 
-def _give(phi: GivenPhi, p: Array, ratio: Array) -> Array:
-    """The slope of each ratio in its score: zero at a bound, or at a kink at 1."""
-    inside = is_inside(p, ratio) & ((ratio != 1) | ~phi.kinked)
+def _give(phi: GivenPhi, p: Array, ratio: Array, free: Array) -> Array:
+    """The slope of each `free` ratio in its score: zero at a bound, or at a kink at 1."""
+    inside = free & is_inside(p, ratio) & ((ratio != 1) | ~phi.kinked)
     curvature = jax.vmap(phi.curvature)(jnp.where(inside, ratio, 1))
     return jnp.where(inside & (curvature > 0), 1 / curvature, 0)
 

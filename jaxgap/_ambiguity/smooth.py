@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement
 from jaxgap._ambiguity.digits import USE_FLOAT64
-from jaxgap._ambiguity.duality import held, meets_radius, radius_term
+from jaxgap._ambiguity.duality import held, infinite_slope, meets_radius, radius_term, with_slopes_of
 from jaxgap._ambiguity.extent import Extent, extent
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import rounding
@@ -100,25 +100,24 @@ class SmoothSet(AmbiguitySet):
 
     def maximize(self, p: Array, loss: Array) -> SaddlePoint:
         whole = extent(*lax.stop_gradient((p, loss)), massless_too=False)
-        top, other_mass, at_top = whole.top, whole.other_mass, loss == whole.top
-        top_mass = whole.top_mass + slope_only(jnp.where(at_top, p, 0).sum())
-        saturated = (other_mass == 0) | held(self)._reaches(whole.top_mass, other_mass)
+        saturated = (whole.other_mass == 0) | held(self)._reaches(whole.top_mass, whole.other_mass)
         known = saturated | self._is_pinned()
-
         tilt, found = held(held(self)._search(*lax.stop_gradient((p, loss)), whole, known))
         tilt = optax.tree.where(known, Tilt(*jnp.zeros(3, p.dtype)), tilt)
         extreme = Optimum(
-            jnp.where(saturated, at_top.astype(p.dtype) / top_mass, 1),
-            jnp.where(saturated, 0, top + jnp.inf),
-            jnp.where(saturated, top, whole.mean),
+            jnp.where(saturated, (loss == whole.top).astype(p.dtype) / whole.top_mass, 1),
+            jnp.where(saturated, 0, whole.top + jnp.inf),
+            jnp.where(saturated, whole.top, whole.mean),
         )
+        arguments = p, loss, self.radius, whole, saturated, known & ~saturated
+        extreme = with_slopes_of(_extreme_motion, arguments, extreme)
         best = optax.tree.where(known, extreme, self._optimum(p, loss, tilt, found, known))
 
         ball, *fixed = held((self, p, loss, best))
         audit, info = ball._audit(*fixed, whole, found), jnp.finfo(p.dtype)
         scale = ball._sensitivity(fixed[0], fixed[2].ratio)
         spent = meets_radius(audit.divergence - ball.radius, scale, best.multiplier, audit.size)
-        leapt = saturated & (other_mass > 0) & (whole.top_mass <= info.tiny)
+        leapt = saturated & (whole.other_mass > 0) & (whole.top_mass <= info.tiny)
         faint = jnp.where(
             known,
             leapt & (ball.radius < info.max),
@@ -129,7 +128,7 @@ class SmoothSet(AmbiguitySet):
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
         ratio, level, multiplier = saddle.extra, saddle.level, saddle.multiplier
-        assert multiplier is not None
+        assert level is not None and multiplier is not None
         # The slope in a weight of zero may be huge, but if it overflowed it would spoil the others.
         most = jnp.finfo(p.dtype).max / massless_ceiling(p.dtype) ** 2
         gain = jnp.where(p > 0, loss - level, jnp.clip(loss - level, -most, most))
@@ -148,6 +147,21 @@ class SmoothSet(AmbiguitySet):
         failure = _faint_failure((faint_mass > info.eps) & (total < jnp.inf), p.dtype)
         total += slope_only(jnp.where(total < jnp.inf, terms(p, q)[0], 0).sum())
         return total, self._sensitivity(p, ratio_of(p, q)), [failure]
+
+
+def _extreme_motion(
+    p: Array, loss: Array, radius: Array, whole: Extent, saturated: Array, pinned: Array
+) -> Optimum:
+    """Has the slopes of the optimum when all the mass is on the top, or none may move."""
+    at_top = saturated & (loss == whole.top)
+    weights = jnp.where(at_top, p, 0)
+    top_mass = whole.top_mass + slope_only(weights.sum())
+    level = jnp.sum(lax.stop_gradient(weights / top_mass) * loss)
+    # At a radius of zero the ratios move as its square root, and so at an infinite rate.
+    lead = jnp.where(pinned, loss - whole.mean, 0) / jnp.where(pinned, whole.top - whole.lowest, 1)
+    ratio = at_top.astype(p.dtype) / top_mass + infinite_slope(pinned, lead * radius)
+    spread = jnp.sum(p * lead**2) - lax.stop_gradient(jnp.sum(p * lead**2)) * p.sum()
+    return Optimum(ratio, spread - jnp.where(pinned, radius, 0), level)
 
 
 def _faint_failure(failed: Array, dtype: jnp.dtype) -> Failure:

@@ -54,6 +54,7 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
         """Mass leaves the losses under the level, and is added to the highest."""
+        assert saddle.level is not None and saddle.multiplier is not None
         (kept, added), radius = saddle.extra, jnp.where(self.radius < 1, self.radius, 1)
         gain = jnp.sum((p * kept + added) * (loss - saddle.level))
         return saddle.level + gain + saddle.multiplier * (radius - added.sum())

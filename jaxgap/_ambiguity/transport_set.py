@@ -101,7 +101,7 @@ class TransportSet(AmbiguitySet):
         )
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
-        assert saddle.plan is not None
+        assert saddle.plan is not None and saddle.multiplier is not None
         _, (dear_cost, cheap_cost) = self._outcomes(loss, saddle.plan.columns)
         weight = saddle.plan.weight
         unspent = self._budget() - jnp.sum(p * (weight * dear_cost + (1 - weight) * cheap_cost))
