@@ -47,13 +47,15 @@ def test_named_sets(dtype, name):
 
 def test_any_phi():
     def phi(kind, t):
-        return jnp.select([kind == 0, kind == 1], [t * jnp.log(t), (t - 1) ** 2], abs(t - 1) / 2)
+        choices = [t * jnp.log(t), (t - 1) ** 2, abs(t - 1) / 2, jnp.where(t <= 3, 0, jnp.inf)]
+        return jax.lax.select_n(kind, *choices)
 
     weights, losses, radii = oracles.hard_problems(1, COUNT // 2, SIZE, "float32")
     weights = np.where(weights > 0, weights.clip(1e-15), 0)
     # A light outlier, from which the other losses cannot be measured.
     weights[0], losses[0], radii[0] = [1e-20, 1, 2, 3, 4], [1e8, 0.1, 0.9, 0.5, 0.2], 1
     peers = oracles.kl, oracles.chi_square, oracles.on_support(oracles.total_variation)
+    peers += (lambda p, loss, _: oracles.cvar(p, loss, WIDE(1) / 3),)
     for kind, oracle in enumerate(peers):
         ball = jg.PhiAmbiguitySet(weights, radii, jax.tree_util.Partial(phi, jnp.int32(kind)))
         assert_right(ball.worst_case(losses), oracle, weights, losses, radii)

@@ -24,6 +24,8 @@ def invert_slope(
     Also which of them needed no bisection, as those at a wall or a kink away from 1 do.
     """
     info, rounding = jnp.finfo(score.dtype), jnp.abs(phi.tangent)
+    # An infinite score would be within rounding of any slope.
+    score = jnp.clip(score, -info.max / 2, info.max / 2)
     # Below this floor a ratio counts as zero.
     floor = jnp.asarray(4 * info.tiny, score.dtype)
 

@@ -18,7 +18,7 @@ from jaxgap._ambiguity.phi_search import search_ratios
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.smooth import Audit, Optimum, SmoothSet, Tilt
 from jaxgap._ambiguity.tolerances import rounding
-from jaxgap._core.inputs import as_floats
+from jaxgap._core.inputs import as_floats, is_traced
 from jaxgap._core.numerics import finite
 from jaxgap._core.status import Status
 from jaxgap._core.sweep import sweep
@@ -117,9 +117,12 @@ class PhiAmbiguitySet(SmoothSet):
         ratio, priced = found[0], found[1] & ~known
         price = 1 / jnp.where(known, 1, tilt.steepness)
         best = Optimum(ratio, jnp.where(priced, price, 0), tilt.pivot - price * tilt.offset)
-        # Any arrays that phi closes over become arguments.
-        phi = GivenPhi(eqx.filter_closure_convert(self.phi, jnp.ones((), p.dtype)), p.dtype)
-        return with_slopes_of(follow, (phi, p, loss, self.radius, tilt, ratio, priced, known), best)
+        arguments = self._given(), p, loss, self.radius, tilt, ratio, priced, known
+        # Tracers that phi closes over would be out of date by the time a derivative is asked for.
+        program, *_ = eqx.filter_make_jaxpr(lambda phi, t: phi(t))(self.phi, self.radius)
+        if is_traced(program.consts):
+            return follow(*arguments)
+        return with_slopes_of(follow, arguments, best)
 
     def _audit(self, p: Array, loss: Array, best: Optimum, whole: Extent, found: tuple) -> Audit:
         def terms(p: Array, loss: Array, ratio: Array, spent: Array) -> tuple[Array, ...]:

@@ -70,7 +70,8 @@ def follow(
         # With fewer than two losses free to move the value has a kink, and the tilt is left alone.
         return jnp.where(jnp.stack([priced & present[1], present[0], *present]), misses, change)
 
-    change = lax.custom_root(excess, jnp.zeros(4, p.dtype), lambda _, root: root, _solve_dense)
+    none = jnp.zeros_like(tilt.offset).repeat(4)  # Inside `shard_map` it varies as the tilt does.
+    change = lax.custom_root(excess, none, lambda _, root: root, _solve_dense)
     price = 1 / (tilt.steepness * (1 + change[0]))
     level = tilt.pivot - price * (tilt.offset + change[1])
     return Optimum(found + slope_only(ratios(change)), jnp.where(priced, price, 0), level)

@@ -14,7 +14,13 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement
 from jaxgap._ambiguity.digits import USE_FLOAT64
-from jaxgap._ambiguity.duality import held, infinite_slope, meets_radius, radius_term, with_slopes_of
+from jaxgap._ambiguity.duality import (
+    held,
+    infinite_slope,
+    meets_radius,
+    radius_term,
+    with_slopes_of,
+)
 from jaxgap._ambiguity.extent import Extent, extent
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import rounding
