@@ -26,7 +26,6 @@ from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import rounding
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
-from jaxgap._core.sweep import sweep
 
 # A step of Newton's method changes the logarithm of the steepness by at most this.
 _LONGEST_STEP = 8
@@ -143,16 +142,12 @@ class SmoothSet(AmbiguitySet):
         return level + jnp.sum(p * ratio * gain) + radius_term(multiplier, self.radius, spent)
 
     def measure(self, p: Array, q: Array) -> Measurement:
-        info = jnp.finfo(p.dtype)
-
-        def terms(p: Array, q: Array) -> tuple[Array, Array]:
-            spent = self._terms(p, ratio_of(p, q))
-            return jnp.where((p == 0) & (q > 0), jnp.inf, spent), jnp.where(p == info.tiny, q, 0)
-
-        total, faint_mass = sweep("sum sum", terms, p, q)
-        failure = _faint_failure((faint_mass > info.eps) & (total < jnp.inf), p.dtype)
-        total += slope_only(jnp.where(total < jnp.inf, terms(p, q)[0], 0).sum())
-        return total, self._sensitivity(p, ratio_of(p, q)), [failure]
+        info, ratio = jnp.finfo(p.dtype), ratio_of(p, q)
+        # One pass finds both mass out of reach, which counts as infinite, and mass on faint points.
+        stray = jnp.where((p == 0) & (q > 0), jnp.inf, jnp.where(p == info.tiny, q, 0)).sum()
+        failure = _faint_failure((stray > info.eps) & (stray < jnp.inf), p.dtype)
+        total = jnp.where(stray < jnp.inf, self._terms(p, ratio).sum(), jnp.inf)
+        return total, self._sensitivity(p, ratio), [failure]
 
 
 def _extreme_motion(
