@@ -155,7 +155,7 @@ def test_separation_is_reported_exactly_when_a_linear_programme_finds_it():
         rng = np.random.default_rng(seed)
         features, counts, allowed = counted_moves(seed)
         counts *= rng.random(counts.shape) < rng.uniform(0.25, 0.6)
-        features[..., 2:] *= rng.random((2, 7, 8, 2)) < 0.12
+        features[..., 2:] = abs(features[..., 2:]) * (rng.random((2, 7, 8, 2)) < 0.05)
         status = jg.Status(int(fit_counts(features, counts, allowed, throw=False).status))
         verdicts.append(is_separated(features, counts, allowed))
         expected = (

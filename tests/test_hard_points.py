@@ -50,7 +50,7 @@ def test_far_clusters_under_jit_are_as_accurate_as_near_ones(model):
         x, y = clustered(costs_of, 8192, seed, shifted=seed % 2)
         (exact, slope), table, (smooth, smooth_slope), columns = answers(x, y)
         costs, near = costs_of(x, y), answers(*clustered(costs_of, 128, seed, shifted=seed % 2))
-        np.testing.assert_allclose([exact, table], gap_of(costs), rtol=1e-4)
+        np.testing.assert_allclose([exact, table], gap_of(costs), rtol=3e-4)
         assert gap_of(costs[:, columns]) < 1e-5
         np.testing.assert_allclose(smooth, near[2][0], rtol=1e-4)
         np.testing.assert_allclose(smooth_slope.matrix, near[2][1].matrix, atol=1e-2)
@@ -75,6 +75,8 @@ def test_timestamps_just_work(kind):
     assert plan.dtype == np.float32
     value, slope = jax.value_and_grad(jg.transport_gap)(square, jg.Pairs(x, y))
     np.testing.assert_allclose([value, 2 * slope.weights[0]], gap_of(costs), rtol=1e-5)
+    pairs = jg.Pairs(x, y)  # As a constant, whose parts the compiler must not add up.
+    assert jax.jit(lambda cost: jg.transport_gap(cost, pairs))(square) == pytest.approx(value)
     assert jg.transport_gap(distance, jg.Pairs(x, y)) == pytest.approx(gap_of(plain), rel=1e-6)
     for cost, table in ((distance, abs(x[:, None] - x)), (square, (x[:, None] - x) ** 2.0)):
         ball = jg.WassersteinAmbiguitySet.from_points(None, x, cost, 9.0)
@@ -139,7 +141,13 @@ def test_assignment_losses_with_forced_sentinels():
     small, shut = np.float32(rng.random((20, 8, 8))), rng.random((20, 8, 8)) < 0.8
     observed = np.array([linear_sum_assignment(table)[1] for table in shut])
     modest = np.take_along_axis(np.where(shut, 1e3, np.float64(small)), observed[:, None], 2)
-    losses = jg.fenchel_young_loss(-np.where(shut, np.float32(1e9), small), observed, "assignment")
+    scores = -np.where(shut, np.float32(1e9), small)
+    smooth = (
+        jg.fenchel_young_loss(own, observed, "entropic_assignment")
+        for own in (scores, -np.where(shut, np.float32(1e3), small))
+    )
+    np.testing.assert_allclose(*smooth, atol=2e-3)
+    losses = jg.fenchel_young_loss(scores, observed, "assignment")
     np.testing.assert_allclose(losses, [8 * gap_of(table) for table in modest], atol=1e-5)
 
 

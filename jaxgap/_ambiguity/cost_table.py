@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, Int32
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.budget import Indices, take
-from jaxgap._ambiguity.digits import USE_FLOAT64, as_words
+from jaxgap._ambiguity.digits import as_words
 from jaxgap._ambiguity.transport_set import TransportSet
-from jaxgap._core.inputs import as_floats, as_numbers, batch_shape
+from jaxgap._core.inputs import USE_FLOAT64, as_floats, as_numbers, batch_shape
 from jaxgap._core.numerics import finite, least_precise
 
 # A radius within this share of the least cost leaves a budget that rounding would blur.

@@ -9,14 +9,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
-from jaxgap._core.double_word import two_sum
-from jaxgap._core.inputs import as_floats, as_numbers
+from jaxgap._core.double_word import kept_apart, two_sum
+from jaxgap._core.inputs import USE_FLOAT64, as_double_word, as_floats, as_numbers
 from jaxgap._core.numerics import finite, least_precise
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status
 from jaxgap._core.sweep import stored, sweep
-
-USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) first.'
 
 # Weights whose largest is within this factor of one are stored as they were given.
 _ORDINARY_WEIGHT = 2.0**64
@@ -53,14 +51,12 @@ def as_words(name: str, values: ArrayLike, ndim: int) -> tuple[Array, ...]:
     if numbers.dtype.itemsize < dtype.itemsize + (not integers):
         return (as_floats(name, numbers),)
     if isinstance(numbers, jax.Array):
-        half = 4 * numbers.dtype.itemsize
-        coarse = numbers >> half << half
-        rounded = two_sum(coarse.astype(dtype), (numbers - coarse).astype(dtype))
-        return rounded.high, rounded.remainder
+        words = as_double_word(name, numbers)
+        return words.high, words.remainder
     words = _split(numbers, dtype)
     if not integers:
         _check_underflow(name, numbers, words[0], ndim)
-    return words  # pyright: ignore[reportReturnType]
+    return kept_apart(words)  # pyright: ignore[reportReturnType]
 
 
 def _split(numbers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:

@@ -11,16 +11,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._ambiguity import duality
-from jaxgap._ambiguity.digits import USE_FLOAT64, Losses, centred, normalised
+from jaxgap._ambiguity.digits import Losses, centred, normalised
 from jaxgap._ambiguity.duality import held
 from jaxgap._ambiguity.results import SaddlePoint, WorstCase, as_checks
 from jaxgap._ambiguity.tolerances import check_tolerance, rounding
 from jaxgap._core.broadcast import broadcast
 from jaxgap._core.envelope import envelope
+from jaxgap._core.inputs import USE_FLOAT64
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, status_of
 from jaxgap._core.sweep import sweep
-from jaxgap._core.trees import quick_jit
+from jaxgap._core.trees import quick_jit, replace
 
 if TYPE_CHECKING:
     from jaxgap._ambiguity.base import AmbiguitySet
@@ -70,10 +71,6 @@ def axis_sizes(*arrays: tuple[Array, str]) -> dict[str, int]:
         for array, axes in arrays
         for name, size in zip(axes.split()[::-1], array.shape[::-1], strict=False)
     }
-
-
-def replace(ball: Result, **fields: Array) -> Result:
-    return eqx.tree_at(lambda s: [getattr(s, name) for name in fields], ball, [*fields.values()])
 
 
 def _each_problem(function: Callable[..., Result], ball: "AmbiguitySet", *words: Array) -> Result:

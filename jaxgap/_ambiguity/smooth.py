@@ -13,7 +13,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement
-from jaxgap._ambiguity.digits import USE_FLOAT64
 from jaxgap._ambiguity.duality import (
     held,
     infinite_slope,
@@ -24,6 +23,7 @@ from jaxgap._ambiguity.duality import (
 from jaxgap._ambiguity.extent import Extent, extent
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import rounding
+from jaxgap._core.inputs import USE_FLOAT64
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
 

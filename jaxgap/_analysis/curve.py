@@ -25,6 +25,8 @@ from jaxgap._losses.transport_gap import as_weights, pooled_status, pooling_shar
 _SAMPLED_ROWS = 256
 # About the mean of squared distances over their geometric mean, which no sentinel sways much.
 _SKEW = 2
+# An ordinary cloud's typical cost is within this factor of its near ones.
+_SPREAD = 16
 
 _BAD_TOLERANCE = "`tolerance` is {tolerance:g}, but must be zero or more."
 _TOO_MANY = "The curve needs more than `max_points` points: raise that, or the `tolerance`."
@@ -176,8 +178,11 @@ def _size_of_costs(cost: AbstractCost, observed: AbstractObservation) -> Float[A
     sample = observed.sample(_SAMPLED_ROWS)
     costs = jnp.where(sample.open_cells(), finite(jnp.abs(sample.costs(cost))), 0)
     # A solver's duals, and a matrix product, round at the size of a typical cost.
-    logs = jnp.mean(log_mass(costs), where=costs > 0)
-    return divide(jnp.sum(sample.amounts() * costs), sample.mass()) + finite(_SKEW * jnp.exp(logs))
+    typical = _SKEW * jnp.exp(jnp.mean(log_mass(costs), where=costs > 0))
+    # In far clusters they round at the size of the near costs, which this power mean finds.
+    near = _SPREAD * jnp.mean(costs**-0.5, where=costs > 0) ** -2
+    seen = divide(jnp.sum(sample.amounts() * costs), sample.mass())
+    return seen + finite(jnp.minimum(typical, near))
 
 
 @eqx.filter_jit

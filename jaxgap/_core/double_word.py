@@ -3,13 +3,17 @@
 Unlike float64 this works inside a caller's `jit` with x64 off, and on a TPU.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._core.loops import is_transformed
 from jaxgap._core.numerics import finite
 from jaxgap._core.sweep import fold
+
+Words = TypeVar("Words")
 
 
 class DoubleWord(NamedTuple):
@@ -57,6 +61,11 @@ def two_sum(first: Array, second: Array) -> DoubleWord:
     high = first + second
     part = high - first
     return DoubleWord(high, (first - (high - part)) + (second - part))
+
+
+def kept_apart(words: Words) -> Words:
+    """Where words are constants of a caller's `jit`, XLA would add them up before anything else."""
+    return lax.optimization_barrier(words) if is_transformed() else words
 
 
 def _ordered_sum(larger: Array, smaller: Array) -> DoubleWord:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from narwhals.dtypes import DType
 
-from jaxgap._core.double_word import DoubleWord, two_sum
+from jaxgap._core.double_word import DoubleWord, kept_apart, two_sum
 from jaxgap._core.loops import is_traced
 from jaxgap._core.numerics import least_precise
 
@@ -99,7 +99,7 @@ def as_double_word(name: str, values: Any) -> DoubleWord:
         largest = np.finfo(dtype).max
         high = np.where(np.isinf(low), high.clip(-largest, largest), high)
         low = np.where(np.isfinite(low), low, 0)
-    return DoubleWord(*jax.device_put((high, low)))
+    return kept_apart(DoubleWord(*jax.device_put((high, low))))
 
 
 def as_costs(name: str, values: Any) -> DoubleWord:

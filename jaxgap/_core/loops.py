@@ -7,6 +7,7 @@ import jax
 import jax.core
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
 
 State = TypeVar("State")
 
@@ -85,6 +86,13 @@ def eager_while(
             return state
         state = step(state)
     return while_loop(keep_going, step, state)
+
+
+def is_transformed() -> bool:
+    """Whether `jit`, `grad` or another transform is under way, whatever the arguments at hand."""
+    with jax.core.eval_context():
+        untransformed = get_opaque_trace_state()
+    return get_opaque_trace_state() != untransformed
 
 
 def is_traced(tree: Any) -> bool:

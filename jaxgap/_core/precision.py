@@ -14,9 +14,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, PyTree
 
+from jaxgap._core.double_word import kept_apart
 from jaxgap._core.inputs import (
     as_costs,
     as_floats,
@@ -26,6 +26,7 @@ from jaxgap._core.inputs import (
     refuse_underflow,
     working_dtype,
 )
+from jaxgap._core.loops import is_transformed
 from jaxgap._core.platforms import has_float64
 
 Result = TypeVar("Result")
@@ -46,7 +47,9 @@ class Remainder(eqx.Module):
 
 def restored(values: Array, origin: Array, remainder: Remainder | None) -> Array:
     """`values - origin`, with the digits that this makes room for."""
-    return values - origin if remainder is None else (values - origin) + remainder.values
+    if remainder is None:
+        return values - origin
+    return (values - origin) + kept_apart(remainder.values)
 
 
 def as_points(name: str, values: Any) -> tuple[Float[Array, "... n d"], Remainder | None]:
@@ -121,9 +124,7 @@ def in_enough_precision(function: Callable[..., Result], *args: PyTree) -> Resul
     nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Remainder))
     if not any(isinstance(node, Remainder) for node in nodes) or is_traced(args):
         return function(*args)
-    with jax.core.eval_context():
-        untransformed = get_opaque_trace_state()
-    if get_opaque_trace_state() != untransformed or not has_float64() or jnp.zeros(()).itemsize > 4:
+    if is_transformed() or not has_float64() or jnp.zeros(()).itemsize > 4:
         return function(*args)
     with double_precision():
         found = function(*_converted(args, {"float32": "float64"}))

@@ -6,7 +6,7 @@ from their differences instead.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -69,10 +69,10 @@ class SquaredDistance(NamedTuple):
         left, right = self.factors()
 
         def from_differences() -> Array:
-            shifts = self._shifts(partners)
+            *shifts, apart = self._shifts(partners)
             sides = [side.T[:, :, None] for side in (self.x, self.weighed_x, *shifts[:2])]
             sides += [side.T[:, None] for side in (self.y, self.weighed_y, shifts[2])]
-            part = jax.checkpoint(_shifted_part)  # pyright: ignore[reportPrivateImportUsage]
+            part = jax.checkpoint(partial(_shifted_part, apart))  # pyright: ignore[reportPrivateImportUsage]
             first, rest = [side[0] for side in sides], [side[1:] for side in sides]
             return lax.scan(lambda total, one: (total + part(*one), None), part(*first), rest)[0]
 
@@ -109,14 +109,14 @@ class SquaredDistance(NamedTuple):
         # Each sampled point is also at zero from itself.
         return blurred.sum() > len(sample)
 
-    def _shifts(self, partners: Partners | None) -> tuple[Array, Array, Array]:
+    def _shifts(self, partners: Partners | None) -> tuple[Array, Array, Array, Array]:
         """What moves each cluster of `x` onto its partners: plain, weighed, and by column.
 
         They are zero unless the partners' displacements form a few tight clusters, which the
-        farthest-point traversal finds (Gonzalez, 1985).
+        farthest-point traversal finds (Gonzalez, 1985). Last come the cells between two clusters.
         """
         if partners is None:
-            return jnp.zeros_like(self.x), jnp.zeros_like(self.x), jnp.zeros_like(self.y)
+            return *map(jnp.zeros_like, (self.x, self.x, self.y)), jnp.zeros((1, 1), bool)
         moves = self.y[partners.of_rows] - self.x, self.weighed_y[partners.of_rows] - self.weighed_x
         plain, weighed = lax.stop_gradient(moves)
 
@@ -142,14 +142,16 @@ class SquaredDistance(NamedTuple):
         )
         led = ((leaders >= 0) & (distances.max() <= radius))[:, None]
         plain, weighed = (jnp.where(led, move[leaders], 0) for move in moves)
-        return plain, weighed, weighed[partners.of_columns]
+        apart = leaders[:, None] != leaders[partners.of_columns][None]
+        return plain, weighed, weighed[partners.of_columns], apart
 
 
-def _shifted_part(
-    x: Array, weighed_x: Array, shift: Array, row: Array, y: Array, weighed_y: Array, column: Array
-) -> Array:
-    """One coordinate's part. Within a cluster, the row's weighed shift is the column's."""
-    return (x + shift - y) * (weighed_x + row - weighed_y) / 2 + (row - column) * y
+def _shifted_part(apart: Bool[Array, "n m"], *sides: Array) -> Array:
+    """One coordinate's part."""
+    x, weighed_x, shift, row, y, weighed_y, column = sides
+    # Within a cluster the two shifts are one, and their slopes would cancel only roughly.
+    between = jnp.where(apart, (row - column) * y, 0)
+    return (x + shift - y) * (weighed_x + row - weighed_y) / 2 + between
 
 
 def _balance(left: Float[Array, " k"], right: Float[Array, " k"]) -> Float[Array, " k"]:

@@ -126,8 +126,9 @@ def _feature_columns(features: Any, align: Aligner) -> dict[str, Any]:
             columns[key] = values
             continue
         labels, codes = as_codes(f"features[{key!r}]", column.to_list())
-        present = {str(label): code for code, label in enumerate(labels)}
-        ordered = [x for x in map(str, column.cat.get_categories().to_list()) if x in present]
+        present = {label: code for code, label in enumerate(labels)}
+        # Categories sort in the order in which they were declared.
+        ordered = column.unique().sort().to_list()
         columns |= {f"{key}[{label}]": codes == present[label] for label in ordered[1:]}
     return columns
 

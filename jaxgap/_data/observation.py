@@ -14,7 +14,6 @@ from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.numerics import divide
 from jaxgap._core.status import Check, Status
 from jaxgap._core.ties import win_ties
-from jaxgap._core.trees import refuse_derivatives
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._solvers.layouts.base import AbstractLayout, Cells
 from jaxgap._solvers.layouts.cell_list import CellList
@@ -23,8 +22,6 @@ from jaxgap._solvers.layouts.grid import Grid
 Kind = Literal["counts", "amounts"]
 # An axis of the cells; or each cell's label, from zero, with the number of labels.
 Effect = int | tuple[Int[Array, "*cells"], int]
-
-_NO_DERIVATIVE = "The exact gap of this observation has no derivative in its amounts."
 
 
 class Optimum(NamedTuple):
@@ -87,6 +84,8 @@ class AbstractObservation(eqx.Module):
     is_matching: ClassVar[bool] = False
     # How the optimum moves with what is differentiated, as in `make_optimal_value`.
     motion: ClassVar[Motion] = "constant"
+    # Whether the slope of `excess` in the amounts is the gap's, which takes the optimum's duals.
+    has_amount_slopes: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -184,7 +183,7 @@ class AbstractObservation(eqx.Module):
 
     def excess(self, cost: AbstractCost, optimum: Optimum) -> Float[Array, ""]:
         """By how much the observation is dearer than the `optimum`, per unit of mass."""
-        amounts = refuse_derivatives(self.amounts(), _NO_DERIVATIVE)
+        amounts = self.amounts()
         surplus = divide(amounts - optimum.decision, amounts.sum())
         terms = surplus * jnp.where(surplus != 0, self.costs(cost), 0)
         gap, size = terms.sum(), jnp.abs(terms).sum()

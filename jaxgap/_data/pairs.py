@@ -10,27 +10,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_mask, broadcast_batch, is_traced
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.loops import fold_range
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import Remainder, restored
-from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status
+from jaxgap._core.ties import settle, without_sentinels
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, paired_costs
 from jaxgap._costs.clouds import check_resolution
 from jaxgap._costs.distance import Partners
 from jaxgap._data.observation import Optimum
 from jaxgap._data.points import AbstractPoints, read_sides
-from jaxgap._data.transport import settle
 from jaxgap._solvers.layouts.base import Cells
 
 # A CPU prices this many cells of small groups at once, which fills its cache.
 _BLOCK_CELLS = 2**16
-# A cost this many times smaller than the dearest is summed apart from it.
-_SENTINEL = 4096
 
 
 class Pairs(AbstractPoints):
@@ -182,7 +178,7 @@ class Pairs(AbstractPoints):
         moved = columns != jnp.arange(len(x))
         seen, best = (jnp.where(moved, paired_costs(cost, x, side), 0) for side in (y, y[columns]))
         if cost.factors(x, y) is None:
-            seen, best = _without_sentinels(seen, best)
+            (seen, best), _ = without_sentinels(jnp.stack([seen, best]))
         size = jnp.sum(jnp.abs(seen) + jnp.abs(best))
         return divide(settle(jnp.sum(seen - best), size), self.mass())
 
@@ -203,13 +199,3 @@ def _cycle_leaders(columns: Int32[Array, " n"]) -> Int32[Array, " n"]:
 
     start = jnp.arange(len(columns), dtype=columns.dtype), columns
     return fold_range((len(columns) - 1).bit_length(), double, start)[0]
-
-
-def _without_sentinels(seen: Float[Array, " n"], best: Float[Array, " n"]) -> tuple[Array, Array]:
-    """Zero for the huge costs, if both pairings pay exactly as much in those."""
-    both = jnp.stack([seen, best])
-    huge = jnp.abs(both) * _SENTINEL > jnp.abs(both).max()
-    totals = DoubleWord(jnp.where(huge, both, 0)).total()
-    cancel = (totals.high[0] == totals.high[1]) & (totals.remainder[0] == totals.remainder[1])
-    seen, best = jnp.where(huge & cancel, slope_only(both), both)
-    return seen, best

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._core.double_word import DoubleWord, two_sum
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.status import Check
-from jaxgap._core.ties import win_ties
+from jaxgap._core.ties import settle
 from jaxgap._costs.base import AbstractCost
 from jaxgap._data.observation import AbstractObservation, Optimum
 from jaxgap._solvers.layouts.base import Cells
@@ -25,6 +25,7 @@ class AbstractTransport(AbstractObservation):
 
     # A plan moves with the observed margins.
     motion: ClassVar = "unknown"
+    has_amount_slopes: ClassVar = True
 
     @abc.abstractmethod
     def priced(
@@ -90,8 +91,3 @@ class AbstractTransport(AbstractObservation):
         costs, cells = self.costs(cost), self.open_cells()
         rows, columns = jnp.unravel_index(jnp.searchsorted(mass, marks), costs.shape)
         return costs[rows[:, None], columns[None]], cells[rows[:, None], columns[None]]
-
-
-def settle(gap: Array, size: Array) -> Array:
-    """The observation is feasible, so one that beats the solver's answer is itself the optimum."""
-    return win_ties(gap, jnp.maximum(2 * jnp.finfo(gap.dtype).eps * size, -gap))

@@ -3,17 +3,15 @@
 from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.broadcast import over_axes
 from jaxgap._core.numerics import divide
-from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, status_of
 from jaxgap._costs.base import AbstractCost
 from jaxgap._data.observation import AbstractObservation, check_cells, layout_of
 from jaxgap._losses.exact_gap import Gaps
-from jaxgap._solvers.layouts.base import Cells, divergence
+from jaxgap._solvers.layouts.base import Cells
 from jaxgap._solvers.transport.entropic import check_convergence, check_epsilon
 
 
@@ -34,12 +32,9 @@ def _entropic_gap(cost: AbstractCost, epsilon: Array, observed: AbstractObservat
     amounts = jnp.where(valid, amounts, 0).astype(dtype)
     costs = jnp.where(valid & cells, costs, jnp.inf).astype(dtype)
 
-    seen = divide(amounts, amounts.sum())
-    sloped, fitted = layout_of(observed).slope(costs, seen, epsilon)
-    # The same number as the difference of the two objectives, but free of its cancellation.
-    gap = lax.stop_gradient(epsilon * divergence(seen, fitted.logits).sum()) + slope_only(sloped)
+    gap, converged = layout_of(observed).gap(costs, divide(amounts, amounts.sum()), epsilon)
     duals = jnp.zeros_like(observed.cold_start())
-    return Gaps(gap, duals, [*checks, check_convergence(fitted.converged)])
+    return Gaps(gap, duals, [*checks, check_convergence(converged)])
 
 
 def check_costs(costs: Cells, amounts: Cells, cells: Bool[Array, "*cells"]) -> Check:

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import over_axes
 from jaxgap._core.envelope import envelope
+from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status
+from jaxgap._core.trees import refuse_derivatives
 from jaxgap._costs.base import AbstractCost
 from jaxgap._data.observation import AbstractObservation, Optimum
 from jaxgap._solvers.layouts.base import Cells
@@ -24,6 +26,7 @@ _BAD_COST = (
     "cost model."
 )
 _STALLED = "The exact solver failed on these costs. Rescale them, or use float64."
+_NO_DERIVATIVE = "The exact gap of this observation has no derivative in its amounts."
 _NEGATIVE = "The observation beats what `solve` found: it is infeasible, or `solve` is not exact."
 
 
@@ -45,6 +48,9 @@ def exact_gaps(
         lambda: map_problems(Partial(_solve, cost), (observed, init), axes, observed.batch_size()),
         observed.motion,
     )
+    if not observed.has_amount_slopes:
+        masses = over_axes(lambda one: one.mass(), axes)(observed)
+        values += slope_only(refuse_derivatives(masses, _NO_DERIVATIVE))
     invalid = (optimum.status == Status.INVALID_INPUT) | (optimum.status == Status.INFEASIBLE)
     checks = [
         *over_axes(lambda one: one.checks(cost), axes)(observed),

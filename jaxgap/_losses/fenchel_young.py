@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._core.broadcast import broadcast
-from jaxgap._core.envelope import Motion, envelope
+from jaxgap._core.envelope import Motion
 from jaxgap._core.inputs import as_floats, as_numbers
 from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import finite, highest
@@ -19,7 +19,7 @@ from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, 
 from jaxgap._core.sweep import sweep
 from jaxgap._core.ties import win_ties
 from jaxgap._losses.gap import make_gap_loss
-from jaxgap._losses.regularizers import READY_MADE, Regularizer
+from jaxgap._losses.regularizers import READY_MADE, Regularizer, Scores
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-4
@@ -139,40 +139,28 @@ def _loss_of_class(name: str, scores: Array, label: Array) -> tuple[Array, list[
 
 
 def _named_loss(name: str, scores: Array, observed: Array) -> tuple[Array, list[Check]]:
-    penalty, argmax, axes, smooth, _ = READY_MADE[name]
-    scores, observed, checks = _prepared(scores, observed, axes)
-
-    def gap(z: Array) -> Array:
-        terms = finite(scores) * (z - observed)
-        loss = jnp.sum(terms + (penalty(observed) - penalty(z)))
-        # The observation is feasible, so a negative loss is only rounding.
-        rounding = jnp.maximum(2 * jnp.finfo(loss.dtype).eps * jnp.abs(terms).sum(), -loss)
-        return win_ties(loss, rounding, smooth)
-
-    loss, _ = envelope(gap, lambda: argmax(scores), "differentiable" if smooth else "constant")
+    prepared, observed, checks = _prepared(scores, observed, READY_MADE[name].axes)
+    loss = READY_MADE[name].loss(prepared, observed)
     checks.append(Check(jnp.isnan(loss), Status.NOT_CONVERGED, _STALLED))
     return nan_unless_ok(loss, status_of(checks)), checks
 
 
-def _prepared(scores: Array, observed: Array, axes: int) -> tuple[Array, Array, list[Check]]:
-    """Scores whose highest in each line is zero, which changes no loss and suits float32."""
-
+def _prepared(scores: Array, observed: Array, axes: int) -> tuple[Scores, Array, list[Check]]:
     def terms(scores: Array, observed: Array) -> tuple[Array, Array]:
         usable = (scores > -jnp.inf) | ((scores == -jnp.inf) & (observed == 0))
         return jnp.where(observed >= 0, observed, jnp.nan), jnp.where(usable, scores, jnp.inf)
 
-    feasible, usable = jnp.bool(True), jnp.bool(True)
+    given, feasible, usable = scores, jnp.bool(True), jnp.bool(True)
     for _ in range(axes):
         mass, top = sweep("sum max", terms, scores, observed)
         feasible &= jnp.all(jnp.abs(mass - 1) <= _SUM_TOLERANCE)
         usable &= jnp.all(top < jnp.inf)
         scores, observed = (scores - finite(top)[..., None]).T, observed.T
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
-    return (
-        jnp.where(feasible & usable, scores, 0),
-        jnp.where(feasible & usable, observed, 0),
-        _checks(feasible, usable, axes),
+    given, scores, observed = (
+        jnp.where(feasible & usable, x, 0) for x in (given, scores, observed)
     )
+    return Scores(given, scores), observed, _checks(feasible, usable, axes)
 
 
 def _checks(feasible: Array, usable: Array, axes: int) -> list[Check]:

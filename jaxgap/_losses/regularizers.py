@@ -11,12 +11,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.envelope import Motion
-from jaxgap._core.numerics import log_mass
+from jaxgap._core.envelope import Motion, envelope
+from jaxgap._core.numerics import finite, log_mass
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
+from jaxgap._core.ties import settle, win_ties, without_sentinels
 from jaxgap._solvers.assignment.match import match
-from jaxgap._solvers.transport.entropic import entropic_plan
+from jaxgap._solvers.layouts.grid import Grid
 
 
 class Regularizer(eqx.Module):
@@ -41,15 +42,40 @@ class Regularizer(eqx.Module):
     motion: Motion = eqx.field(static=True, default="unknown", kw_only=True)
 
 
-class ReadyMade(NamedTuple):
-    """A sum of elementwise `terms` on the simplex (one axis) or the assignment polytope (two)."""
+class Scores(NamedTuple):
+    given: Array
+    # The highest in each line is zero, which changes no loss and suits float32.
+    centred: Array
 
-    terms: Callable[[Array], Array]
-    argmax: Callable[[Array], Array]
+
+class ReadyMade(NamedTuple):
+    """A loss on the simplex (one axis) or the assignment polytope (two). NaN is a failed solve."""
+
+    loss: Callable[[Scores, Array], Float[Array, ""]]
     axes: int
     smooth: bool
     # The best regularised score in closed form, for scores whose highest is zero.
     conjugate: Callable[[Array], Array] | None = None
+
+
+def _on_simplex(
+    penalty: Callable[[Array], Array],
+    argmax: Callable[[Array], Array],
+    smooth: bool,
+    conjugate: Callable[[Array], Array] | None = None,
+) -> ReadyMade:
+    """The regulariser is the sum of an elementwise `penalty`."""
+
+    def loss(scores: Scores, observed: Array) -> Array:
+        def gap(z: Array) -> Array:
+            terms = finite(scores.centred) * (z - observed)
+            total = jnp.sum(terms + (penalty(observed) - penalty(z)))
+            return settle(total, jnp.abs(terms).sum(), smooth)
+
+        motion = "differentiable" if smooth else "constant"
+        return envelope(gap, lambda: argmax(scores.centred), motion)[0]
+
+    return ReadyMade(loss, 1, smooth, conjugate)
 
 
 def _negative_entropy(z: Array) -> Array:
@@ -74,26 +100,36 @@ def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
     return optax.projections.projection_simplex(jnp.maximum(scores, -2))  # pyright: ignore[reportReturnType]
 
 
-def _best_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    found = match(DoubleWord(-scores))
-    permutation = jax.nn.one_hot(found.columns, len(scores), dtype=scores.dtype)
-    return jnp.where(found.status == Status.OK, permutation, jnp.nan)
+def _assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Array, ""]:
+    def best() -> Array:
+        found = match(DoubleWord(-scores.given))
+        permutation = jax.nn.one_hot(found.columns, len(observed), dtype=observed.dtype)
+        return jnp.where(found.status == Status.OK, permutation, jnp.nan)
+
+    def gap(z: Array) -> Array:
+        given, centred = (finite(each) for each in scores)
+        moves = jnp.maximum(jnp.stack([z - observed, observed - z]), 0)
+        # Centring on a sentinel that both must cross would round the other scores away.
+        earned, crossed = without_sentinels(jnp.sum(moves * lax.stop_gradient(given)[None], 2))
+        terms = centred * (z - observed)
+        total = jnp.where(
+            crossed, jnp.sum(earned[0] - earned[1]) + slope_only(terms.sum()), terms.sum()
+        )
+        return settle(total, jnp.where(crossed, jnp.abs(earned).sum(), jnp.abs(terms).sum()))
+
+    return envelope(gap, best, "constant")[0]
 
 
-def _soft_assignment(scores: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    uniform = jnp.full(len(scores), 1 / len(scores), scores.dtype)
-    found = entropic_plan(DoubleWord(-scores), uniform, uniform, jnp.ones((), scores.dtype))
-    return jnp.where(found.converged, len(scores) * found.plan(uniform, uniform), jnp.nan)
+def _entropic_assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Array, ""]:
+    size, epsilon = len(observed), jnp.ones((), observed.dtype)
+    gap, converged = Grid(observed.shape).gap(-scores.given, observed / size, epsilon)
+    return win_ties(jnp.where(converged, size * gap, jnp.nan), 0 * epsilon, smooth=True)
 
 
 READY_MADE = {
-    "perceptron": ReadyMade(
-        jnp.zeros_like, _best_class, axes=1, smooth=False, conjugate=_top_score
-    ),
-    "logistic": ReadyMade(
-        _negative_entropy, jax.nn.softmax, axes=1, smooth=True, conjugate=_log_sum_exp
-    ),
-    "sparsemax": ReadyMade(lambda z: z * z / 2, _sparsemax, axes=1, smooth=True),
-    "assignment": ReadyMade(jnp.zeros_like, _best_assignment, axes=2, smooth=False),
-    "entropic_assignment": ReadyMade(_negative_entropy, _soft_assignment, axes=2, smooth=True),
+    "perceptron": _on_simplex(jnp.zeros_like, _best_class, False, _top_score),
+    "logistic": _on_simplex(_negative_entropy, jax.nn.softmax, True, _log_sum_exp),
+    "sparsemax": _on_simplex(lambda z: z * z / 2, _sparsemax, True),
+    "assignment": ReadyMade(_assignment_loss, axes=2, smooth=False),
+    "entropic_assignment": ReadyMade(_entropic_assignment_loss, axes=2, smooth=True),
 }

@@ -13,10 +13,12 @@ from typing import ClassVar, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgap._core.loops import while_loop
 from jaxgap._core.numerics import log_mass
+from jaxgap._core.slopes import slope_only
 
 Cells = Float[Array, "*cells"]
 # For each effect, a value for each of its labels; perhaps for several tables, along a last axis.
@@ -64,6 +66,13 @@ class AbstractLayout(eqx.Module):
     @abc.abstractmethod
     def slope(self, costs: Cells, seen: Cells, epsilon: Float[Array, ""]) -> tuple[Array, Fitted]:
         """A number with the derivatives of the entropic gap, and `fit`."""
+
+    def gap(self, costs: Cells, seen: Cells, epsilon: Float[Array, ""]) -> tuple[Array, Array]:
+        """The entropic gap, and whether its plan converged."""
+        sloped, fitted = self.slope(costs, seen, epsilon)
+        # The same number as the difference of the two objectives, but free of its cancellation.
+        value = lax.stop_gradient(epsilon * divergence(seen, fitted.logits).sum())
+        return value + slope_only(sloped), fitted.converged
 
     def sums(self, values: Cells) -> Effects:
         return tuple(self.reduce("sum", effect, values) for effect in range(len(self.counts)))
