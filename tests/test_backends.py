@@ -166,3 +166,44 @@ def test_cpu_loops_compile_into_one_function():
     text = jax.jit(solve_on_cpu).lower(Problems(jnp.ones((2, 120, 120)), None, None, None))
     entry = text.compile().as_text().split("ENTRY")[1]
     assert 'xla_cpu_small_call="true"' in entry and " while(" not in entry
+
+
+@needs_mosaic
+def test_the_kernel_lowers_inside_a_caller_s_shard_map(monkeypatch, fresh_traces):
+    mesh, split = jax.sharding.AbstractMesh((2,), ("batch",)), jax.P("batch")
+    solve = jax.shard_map(
+        lambda cost: jg.assign(cost, throw=False).columns,
+        mesh=mesh,
+        in_specs=split,
+        out_specs=split,
+    )
+    pretend(monkeypatch, "cuda", "9.0")
+    cost = jax.ShapeDtypeStruct((4, 40, 40), "float32", sharding=jax.NamedSharding(mesh, split))
+    assert "mosaic_gpu" in jax.jit(solve).trace(cost).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_export_for_a_gpu_holds_no_cpu_solver_and_no_rough_product():
+    from ott.geometry.costs import NegDotProduct
+
+    def gaps(weights, x):
+        costs = jg.DiagonalCost(weights), NegDotProduct()
+        return [jg.transport_gap(cost, jg.Pairs(x, x**2), throw=False) for cost in costs]
+
+    many = jax.jit(jax.vmap(gaps, (0, None)))
+    exported = jax.export.export(many, platforms=["cuda"])(jnp.ones((3, 2)), jnp.ones((2, 9, 2)))
+    lines = exported.mlir_module().splitlines()
+    assert not any("xla_cpu_small_call" in line for line in lines)
+    products = [line for line in lines if "dot_general" in line and "stablehlo" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
+def test_a_tpu_is_never_asked_for_float64(monkeypatch, fresh_traces):
+    def enable_x64(wanted=True):
+        assert not wanted
+        return enable(False)
+
+    enable, times = jax.enable_x64, 1.7e9 + np.array([0.0, 3, 1])
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "enable_x64", enable_x64)
+    assert jg.assign(1e9 + B / 8).columns.tolist() == [1, 0, 2]
+    assert jg.predict(jg.DiagonalCost([1]), times, times[::-1]).tolist() == [2, 1, 0]

@@ -12,6 +12,7 @@ import jaxgap as jg
 from tests.matchings import gap_of, metric_costs, metric_pairs
 from tests.tables import counted_moves, fit_counts, noisy_pairs
 from tests.test_noisy_pairs import MATRIX, swap_objective
+from tests.test_own_ambiguity_set import Contamination
 
 X, Y = metric_pairs(1, np.diag([2.0, 1, 0]), groups=8, pairs=12, noise=0.4)
 DIAGONAL = jg.DiagonalCost(np.ones(3))
@@ -43,6 +44,7 @@ SETS = {
     "CVaR": lambda p: jg.CVaRAmbiguitySet(p, 0.3),
     "phi": lambda p: jg.PhiAmbiguitySet(p, 0.1, lambda t: (jnp.sqrt(t) - 1) ** 2),
     "Wasserstein": lambda p: jg.WassersteinAmbiguitySet(p, 1 - np.eye(8), 0.3),
+    "one's own": lambda p: Contamination(p, 0.3),
     "from points": lambda p: jg.WassersteinAmbiguitySet.from_points(
         p, np.arange(8), jg.DiagonalCost([1]), 1
     ),

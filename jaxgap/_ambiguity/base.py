@@ -187,9 +187,8 @@ AbstractAmbiguitySet = AmbiguitySet
 
 def as_nominal(nominal: ArrayLike | None) -> tuple[Array | None, tuple[Labels | None]]:
     """The weights, and the labels of their points."""
-    return None if nominal is None else as_weights("nominal", nominal), (None, *labels_of(nominal))[
-        -1:
-    ]
+    weights = None if nominal is None else as_weights("nominal", nominal)
+    return weights, ((None, *labels_of(nominal))[-1],)
 
 
 # Not methods: equinox takes as long to bind one as a small problem takes to solve.
@@ -214,7 +213,7 @@ def _distance(ball: AmbiguitySet, q: ArrayLike, throw: bool, options: dict) -> D
 
 
 def _aligned(ball: AmbiguitySet, name: str, values: ArrayLike) -> tuple[AmbiguitySet, ArrayLike]:
-    """The values in the order of the set's points, and the set without labels to compile anew for."""
+    """The set without its labels, so that new ones compile nothing; and the values in its order."""
     if (labels := ball._labels[0]) is None:
         return ball, values
     align = Aligner()

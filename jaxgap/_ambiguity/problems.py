@@ -194,4 +194,4 @@ def _measured(
     if jnp.shape(found) != ():
         raise ValueError(f"`measure` must give one number, not the shape {jnp.shape(found)}.")
     measure = partial(held(ball).measure, lax.stop_gradient(p), **options)
-    return found, duality.sensitivity(measure, q) + lax.stop_gradient(ball.radius), []  # pyright: ignore[reportArgumentType]
+    return found, duality.sensitivity(measure, q) + lax.stop_gradient(ball.radius), []

@@ -44,7 +44,8 @@ class Stability(eqx.Module):
             most. Each is as large as the cost itself, and keeps the normalisation.
         curvatures: The second difference of the relative gap along each direction.
         flat: True for a direction along which a quarter step stays within the tolerance.
-        every_metric_fits: True if the cost has non-negative weights, and none of those exceed the tolerance.
+        every_metric_fits: True if the weights must be non-negative, and all such are within
+            the tolerance.
 
     Examples:
         >>> x = np.random.default_rng(0).normal(size=(30, 2))
@@ -262,7 +263,7 @@ def _ranges(
         _STALLED,
     )
 
-    # The search cannot move what the whitening leaves out. Only a metric's sign holds those parameters.
+    # The search cannot move what the whitening leaves out. Only a metric's sign holds that.
     design, values = coordinates.design, coordinates.template.parameters
     non_negative = coordinates.template.cone == "non_negative"
     unseen = design.spread == 0 if non_negative else design.unidentified

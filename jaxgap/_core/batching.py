@@ -123,7 +123,7 @@ def per_device(function: Callable, mesh: Any, in_specs: Any, out_specs: Any, *ar
     except ValueError:
         if not mesh.explicit_axes:
             raise
-    # The caller's batching rule will come back here with those axes in view. Any other error recurs.
+    # The caller's batching rule comes back here with those axes in view. Any other error recurs.
     return jax.sharding.auto_axes(function, out_sharding=NamedSharding(mesh, out_specs))(*args)
 
 

@@ -53,7 +53,7 @@ class DoubleWord(NamedTuple):
         def combine(first: list[Array], second: list[Array]) -> DoubleWord:
             return DoubleWord(*first).plus(DoubleWord(*second))
 
-        return DoubleWord(*fold(combine, (0, 0), DoubleWord, self.high, self.remainder))
+        return DoubleWord(*fold(combine, (0, 0), lambda *words: words, self.high, self.remainder))
 
 
 def two_sum(first: Array, second: Array) -> DoubleWord:

@@ -36,7 +36,7 @@ def settle(gap: Array, size: Array, smooth: bool = False) -> Array:
 
 
 def without_sentinels(paid: Float[Array, "2 n"]) -> tuple[Float[Array, "2 n"], Bool[Array, ""]]:
-    """What two decisions pay, less the huge terms if they pay exactly as much in those; and that."""
+    """What two decisions pay, less any huge terms that cancel exactly; and whether they do."""
     huge = jnp.abs(paid) * _SENTINEL > jnp.abs(paid).max()
     totals = DoubleWord(lax.stop_gradient(jnp.where(huge, paid, 0))).total()
     cancel = (totals.high[0] == totals.high[1]) & (totals.remainder[0] == totals.remainder[1])

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -15,6 +15,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.labels import Labels
 from jaxgap._core.numerics import product
+
+if TYPE_CHECKING:
+    from typing import ClassVar as AbstractClassVar
+else:
+    from equinox import AbstractClassVar
 
 # What users may pass for a cost: one of these models, any `eqx.Module`, an ott cost or a function.
 CostLike = Callable[[Array, Array], Any]
@@ -108,7 +113,7 @@ class AbstractLinearCost(AbstractCost):
         21.0
     """
 
-    parameter: eqx.AbstractClassVar[str]
+    parameter: AbstractClassVar[str]
     cone: ClassVar[Cone] = "free"
 
     @property

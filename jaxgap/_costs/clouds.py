@@ -26,7 +26,9 @@ _SAMPLED_ROWS = 8
 # The share of a coordinate's range by which rounding may move it.
 _MOST_ROUNDING = 1e-3
 
-_UNDERFLOWS = "The points differ by only {size:.2g}, so their products underflow. Give them in a smaller unit."
+_UNDERFLOWS = (
+    "The points differ by only {size:.2g}, so their products underflow. Use a smaller unit."
+)
 _BLURRED = (
     "Some points near {level:.3g} differ by only {width:.3g}, which float32 would blur, and this "
     "cost cannot be centred. Outside `jit`, `grad` and `vmap` jaxgap would compute in float64. "
@@ -170,7 +172,8 @@ def check_resolution(
     checks = [Check(lost, Status.INVALID_INPUT, _UNDERFLOWS, {"size": size})]
     for side, (cloud, width) in enumerate(zip((x, y), widths, strict=True)):
         if cloud.remainder is not None:
-            moved = lax.stop_gradient(Clouds.centred(cost, x, y, None, separately)[side])
+            clouds = lax.stop_gradient(Clouds.centred(cost, x, y, None, separately))
+            moved = (clouds.x, clouds.y)[side]
             level = jnp.abs(moved).max(0)
             rounded = (cloud.filled().remainder.values != 0).any(0) & (width > CONSTANT * level)  # pyright: ignore[reportOptionalMemberAccess]
             blurred = rounded & (level * jnp.finfo(level.dtype).eps / 2 > _MOST_ROUNDING * width)

@@ -116,7 +116,8 @@ class SquaredDistance(NamedTuple):
         farthest-point traversal finds (Gonzalez, 1985). Last come the cells between two clusters.
         """
         if partners is None:
-            return *map(jnp.zeros_like, (self.x, self.x, self.y)), jnp.zeros((1, 1), bool)
+            still = jnp.zeros_like(self.x)
+            return still, still, jnp.zeros_like(self.y), jnp.zeros((1, 1), bool)
         moves = self.y[partners.of_rows] - self.x, self.weighed_y[partners.of_rows] - self.weighed_x
         plain, weighed = lax.stop_gradient(moves)
 
@@ -165,6 +166,6 @@ def _balance(left: Float[Array, " k"], right: Float[Array, " k"]) -> Float[Array
 
 
 def central(points: Float[Array, "n d"]) -> Int32[Array, ""]:
-    """The point nearest to the mean. Unlike the mean, it lies in a cluster and among no outliers."""
+    """The point nearest to the mean. Unlike the mean, it lies in a cluster, and is no outlier."""
     apart = jnp.abs(points - points.mean(0, keepdims=True))
     return jnp.argmin(divide(apart, apart.mean(0, keepdims=True)).sum(1))

@@ -29,8 +29,8 @@ class AbstractQuadraticCost(AbstractLinearCost):
         needed = x.shape[-1:] + y.shape[-1:]
         if values.shape != needed[: 1 if self.cone == "non_negative" else 2]:
             raise ValueError(
-                f"`{type(self).__name__}.{self.parameter}` has shape {values.shape}, which does not "
-                f"suit points of shape {x.shape[-1:]} and {y.shape[-1:]}."
+                f"`{type(self).__name__}.{self.parameter}` has shape {values.shape}, which does "
+                f"not suit points of shape {x.shape[-1:]} and {y.shape[-1:]}."
             )
         return x, y
 

@@ -171,7 +171,9 @@ def _filled(name: str, given: dict[str, Any], stored: list[np.ndarray]) -> Any:
     for place, array in zip(places, stored, strict=True):
         leaf = leaves[place]
         if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
-            leaves[place] = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+            leaves[place] = jax.random.wrap_key_data(
+                jnp.asarray(array), impl=jax.random.key_impl(leaf)
+            )
         else:
             leaves[place] = jnp.asarray(array, getattr(leaf, "dtype", None))
     return structure.unflatten(leaves)

@@ -183,8 +183,8 @@ def pivot(
         if source is not None and not callable(source) and (permitted & ~present).any():
             raise ValueError(
                 f"With absent='zero', `{name}` needs a value for "
-                f"{placement.describe(permitted & ~present)}, which has no row. Give it as a function "
-                "of the labels, or add rows with an amount of zero."
+                f"{placement.describe(permitted & ~present)}, which has no row. Give it as a "
+                "function of the labels, or add rows with an amount of zero."
             )
     tables = [numbers(name, source, permitted) for name, source in sources.items()]
     if clusters is not None:
@@ -206,8 +206,8 @@ def _permitted_cells(
         permitted &= placement.spread("allowed", allowed, as_mask, permitted) | unknown
     if absent is None and (permitted & ~present).any():
         raise ValueError(
-            f"There is no row for {placement.describe(permitted & ~present)}. Pass absent='zero' if "
-            "nothing moved there, or absent='forbidden' if such pairs lie outside the model or "
+            f"There is no row for {placement.describe(permitted & ~present)}. Pass absent='zero' "
+            "if nothing moved there, or absent='forbidden' if such pairs lie outside the model or "
             "were not recorded: the two give different estimates."
         )
     return permitted if absent == "zero" else permitted & present

@@ -113,7 +113,7 @@ class AbstractObservation(eqx.Module):
         return (0, 1)
 
     def open_cells(self) -> Bool[Array, "*cells"]:
-        """The cells that a decision may use: by default the `allowed` ones whose labels have mass."""
+        """The cells that a decision may use: by default, `allowed` ones whose labels have mass."""
         live, allowed = layout_of(self).has_mass(self.amounts()), self.option("allowed")
         return live if allowed is None else live & allowed
 
@@ -218,7 +218,7 @@ def layout_of(observed: AbstractObservation) -> AbstractLayout:
         for e in effects
     ]
     labels = tuple(jnp.broadcast_to(jnp.asarray(own, "int32"), shape) for own, _ in pairs)
-    return CellList(labels, tuple(int(count) for _, count in pairs))
+    return CellList(labels=labels, counts=tuple(int(count) for _, count in pairs))
 
 
 def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check:

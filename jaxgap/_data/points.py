@@ -38,7 +38,7 @@ def read_sides(
     columns: str = "columns",
     names: tuple[str, str] = ("x", "y"),
 ) -> tuple[Side, Side, tuple[Labels | None, Labels | None]]:
-    """The two sides and the names of their coordinates. If those are the same, so is their order."""
+    """The two sides and the names of their coordinates. Equal names get one order."""
     sides, coordinates = [], []
     for name, values, axis in zip(names, (x, y), (rows, columns), strict=True):
         values = align(name, values, f"{axis} coordinates")
@@ -76,7 +76,7 @@ class AbstractPoints(AbstractTransport):
         dtype = jnp.result_type(self.x, self.y)
         sides = map(Side, (self.x.astype(dtype), self.y.astype(dtype)), self.remainders)
         sides = map(partial(in_order_of, cost), "xy", sides, self.coordinates)
-        return [Cloud(*side, own) for side, own in zip(sides, real or (a > 0, b > 0), strict=True)]  # pyright: ignore[reportCallIssue]
+        return [Cloud(*side, own) for side, own in zip(sides, real or (a > 0, b > 0), strict=True)]
 
     def clouds(self, cost: AbstractCost) -> Clouds:
         x, y = self.sides(cost)

@@ -35,7 +35,7 @@ class AbstractTransport(AbstractObservation):
         columns: Bool[Array, " m"],
         allowed: Array | None,
     ) -> tuple[Float[Array, "n m"], list[Check]]:
-        """The costs for a prediction in which other rows and columns have mass, and their checks."""
+        """The costs, and their checks, for a prediction in which these have mass."""
 
     def check_amounts(self) -> list[Check]:
         return []

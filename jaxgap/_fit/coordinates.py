@@ -5,6 +5,7 @@ A linear model's bare gap would be least at zero, so its coordinates also set it
 
 import abc
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -15,7 +16,8 @@ from jaxgap._core.numerics import divide
 from jaxgap._core.status import Check, Status
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._fit.design import Design, chance_slope, design_of, gaussian_estimate, is_two_sided
-from jaxgap._fit.task import Task
+from jaxgap._fit.task import Penalty, Task
+from jaxgap._fit.vectors import to_vector
 from jaxgap._fit.whitening import Whitening
 from jaxgap._optimize.constraints import Region, as_bounds, check_bounds, plane
 
@@ -41,7 +43,7 @@ _OUT_OF_BOUNDS = (
 
 class AbstractCoordinates(eqx.Module):
     # The size of the costs at a point of length one.
-    unit: eqx.AbstractVar[Float[Array, ""]]
+    unit: Float[Array, ""]
 
     @abc.abstractmethod
     def parameters(self, point: PyTree) -> PyTree:
@@ -65,12 +67,19 @@ class AbstractCoordinates(eqx.Module):
     def may_be_zero(self, values: Array) -> Bool[Array, "..."]:
         """Which entries of one of those arrays the bounds would allow at zero."""
 
+    def description(self) -> dict[str, Any]:
+        """What a `Fit` says of the parameters."""
+        return {}
+
+    def identification_checks(self, penalty: Penalty) -> list[Check]:
+        """Fail if neither the data nor the penalty settle some parameter."""
+        return []
+
 
 class FreeCoordinates(AbstractCoordinates):
     """All the float arrays of any model, as they are."""
 
     rest: PyTree
-    unit: Float[Array, ""]
     bounds: tuple[Array, Array] | None
 
     def parameters(self, point: PyTree) -> PyTree:
@@ -97,7 +106,6 @@ class LinearCoordinates(AbstractCoordinates):
     design: Design
     whitening: Whitening
     region: Region
-    unit: Float[Array, ""]
     # Whether a base, or epsilon, sets the scale.
     anchored: Bool[Array, ""]
     # The bounds on the parameters themselves, with a fixed entry's at its value.
@@ -124,6 +132,14 @@ class LinearCoordinates(AbstractCoordinates):
     def may_be_zero(self, values: Array) -> Bool[Array, "..."]:
         return (self.lower <= 0) & (self.upper >= 0)
 
+    def description(self) -> dict[str, Any]:
+        return {"unidentified": self.design.unidentified, "names": self.template.parameter_names()}
+
+    def identification_checks(self, penalty: Penalty) -> list[Check]:
+        l1, ridge = penalty.like(self.template.parameters)
+        among = to_vector(self.template, (l1 + ridge == 0) & (self.lower < self.upper))
+        return self.design.identification_checks(self.template, among)
+
 
 def coordinates_of(task: Task) -> tuple[AbstractCoordinates, PyTree, list[Check]]:
     """For a pooled task: its coordinates, a feasible start, and what rules a fit out."""
@@ -132,9 +148,9 @@ def coordinates_of(task: Task) -> tuple[AbstractCoordinates, PyTree, list[Check]
     start, rest = eqx.partition(task.cost, eqx.is_inexact_array)
     unit = jnp.ones((), jnp.asarray(task.weights).dtype) if task.epsilon is None else task.epsilon
     if task.bounds is None:
-        return FreeCoordinates(rest, unit, None), start, []
+        return FreeCoordinates(unit, rest, None), start, []
     bounds = as_bounds(task.bounds, jax.tree.leaves(start)[0].ravel()[0])
-    return FreeCoordinates(rest, unit, bounds), _clip_all(*bounds, start), [check_bounds(*bounds)]
+    return FreeCoordinates(unit, rest, bounds), _clip_all(*bounds, start), [check_bounds(*bounds)]
 
 
 def no_better_than_chance(cost: AbstractCost, failed: Array, bounded: bool = False) -> Check:
@@ -176,8 +192,8 @@ def _linear_coordinates(task: Task) -> tuple[LinearCoordinates, Array, list[Chec
     whitening, spectral = design.whitening.stretched(unit), cost.cone == "semidefinite"
     # Any whitening keeps a sign, and only a boxed one has other bounds to keep.
     scale = whitening.scale if boxed else jnp.ones_like(lower)
-    ends = (jnp.where(scale > 0, end / scale, 0) for end in (lower, upper))
-    region = Region(*ends, *plane(whitening.pull(normal), level), spectral=spectral)
+    low, high = (jnp.where(scale > 0, end / scale, 0) for end in (lower, upper))
+    region = Region(low, high, *plane(whitening.pull(normal), level), spectral=spectral)
     guess = plane(heading, 0)[0]
     if is_two_sided(cost, design):
         # With many parameters, the fit that starts nearest to this generalises best.
@@ -201,7 +217,7 @@ def _linear_coordinates(task: Task) -> tuple[LinearCoordinates, Array, list[Chec
         lower, upper = as_bounds(None, values)
     if fixed is not None and task.normalization != "trace":
         lower, upper = (jnp.where(normal != 0, values, end) for end in (lower, upper))
-    found = LinearCoordinates(cost, design, whitening, region, unit, anchored, lower, upper)
+    found = LinearCoordinates(unit, cost, design, whitening, region, anchored, lower, upper)
     return found, start, checks
 
 

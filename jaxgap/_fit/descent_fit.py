@@ -15,12 +15,11 @@ from jaxgap._core.status import Check, Status, nan_unless_ok
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._data.observation import AbstractObservation
-from jaxgap._fit.coordinates import coordinates_of, no_better_than_chance
+from jaxgap._fit.coordinates import LinearCoordinates, coordinates_of, no_better_than_chance
 from jaxgap._fit.objective import NEGLIGIBLE_FALL, Objective, Sample, loss_of
 from jaxgap._fit.result import Fit
 from jaxgap._fit.task import Controls, Penalty, Task
 from jaxgap._fit.ties import check_mostly_tied, check_tied_features
-from jaxgap._fit.vectors import to_vector
 from jaxgap._losses.exact_gap import chance_saving, exact_gaps
 from jaxgap._losses.transport_gap import as_ratio, pooled_status, unexplained
 from jaxgap._optimize.descent import Descent, Minimization, descend
@@ -61,15 +60,15 @@ class DescentFit(eqx.Module):
         task, objective = self.task, replace(self.objective, penalty=penalty)
         if task.loss == "exact" and not task.is_linear and not penalty.is_absent():
             raise ValueError(
-                "The relative gap ignores the scale of a model of your own, so a penalty would only "
-                "shrink it. Use `epsilon > 0`, or subclass `AbstractLinearCost`."
+                "The relative gap ignores the scale of a model of your own, so a penalty would "
+                "only shrink it. Use `epsilon > 0`, or subclass `AbstractLinearCost`."
             )
         batch_size, key = minibatches(self.sample, controls.batch_size, controls.key)
         whole, project = batch_size is None, objective.coordinates.projection()
         if not whole and task.ambiguity is not None:
             raise ValueError("`ambiguity` weighs all observations at once: drop `batch_size`.")
         problem = Minimization(objective, self.sample, project, batch_size, None if whole else key)
-        solver = choose_solver(problem, start, controls.optimizer, **objective.loss.stopping)
+        solver = choose_solver(problem, start, controls.optimizer, **objective.loss.stopping())
         may_reach_zero = task.loss == "exact" and task.is_linear and penalty.is_absent()
         if may_reach_zero and whole and controls.optimizer is None and start.size > _FEW_PARAMETERS:
             solver = PolyakOpening(solver)
@@ -103,7 +102,7 @@ def _conclude(
     stage: DescentFit, objective: Objective, run: Descent, stops: list[Check], whole: bool
 ) -> tuple[Fit, list[Check]]:
     task, coordinates, penalty = stage.task, objective.coordinates, objective.penalty
-    parameters, value, extras = coordinates.final(run.params), run.value, {}
+    parameters, value, extras = coordinates.final(run.params), run.value, coordinates.description()
     # With minibatches, the loop's own value saw only some of the data.
     if penalty.l1 is not None or not whole:
         parameters, value = _with_exact_zeros(objective, parameters, stage.sample)
@@ -114,8 +113,6 @@ def _conclude(
         *penalty.checks(),
         Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START),
     ]
-    if task.is_linear:
-        extras = {"unidentified": coordinates.design.unidentified, "names": cost.parameter_names()}  # pyright: ignore[reportAttributeAccessIssue]
     if task.loss == "exact":
         is_bare = whole and task.ambiguity is None and penalty.is_absent()
         relative, factor, verdicts = _judge_exact(
@@ -159,7 +156,7 @@ def _with_exact_zeros(
 
 
 def _judge_exact(
-    stage: DescentFit, objective: Objective, cost: AbstractCost, bare: Array | None
+    stage: DescentFit, objective: Objective, cost: Any, bare: Array | None
 ) -> tuple[Array, Array, tuple[Check, Check]]:
     """The relative gap, what to multiply the cost by, and whether it is degenerate or useless."""
     task, coordinates = stage.task, objective.coordinates
@@ -168,12 +165,12 @@ def _judge_exact(
     else:
         gap, saving = bare, task.mean(Partial(chance_saving, cost)) if task.is_linear else 1 - bare
     relative, factor = as_ratio(unexplained(gap, saving)), jnp.ones_like(saving)
-    if task.is_linear:
-        tied = check_tied_features(task, cost, coordinates, gap, relative)  # pyright: ignore[reportArgumentType]
+    if isinstance(coordinates, LinearCoordinates):
+        tied = check_tied_features(task, cost, coordinates, gap, relative)
         if task.normalization == "chance" and task.bounds is None and objective.penalty.is_absent():
             # The scale was set with any outliers pulled in. The saving is linear in it.
-            at_zero = task.mean(Partial(chance_saving, coordinates.model(0 * cost.parameters)))  # pyright: ignore[reportAttributeAccessIssue]
-            rescales = ~coordinates.anchored & (at_zero == 0) & (saving > 0)  # pyright: ignore[reportAttributeAccessIssue]
+            at_zero = task.mean(Partial(chance_saving, coordinates.model(0 * cost.parameters)))
+            rescales = ~coordinates.anchored & (at_zero == 0) & (saving > 0)
             factor = jnp.where(rescales, divide(factor, saving), 1)
     else:
         tied = check_mostly_tied(task, cost, coordinates.model(stage.start), relative)
@@ -185,11 +182,8 @@ def _gap_and_saving(cost: AbstractCost, observed: AbstractObservation) -> tuple[
 
 
 def _judge_smooth(stage: DescentFit, objective: Objective, value: Array) -> list[Check]:
-    task, coordinates, checks = stage.task, objective.coordinates, []
-    if task.is_linear:
-        l1, ridge = objective.penalty.like(task.cost.parameters)
-        among = to_vector(task.cost, (l1 + ridge == 0) & (coordinates.lower < coordinates.upper))  # pyright: ignore[reportAttributeAccessIssue]
-        checks = coordinates.design.identification_checks(task.cost, among)  # pyright: ignore[reportAttributeAccessIssue]
+    task, coordinates = stage.task, objective.coordinates
+    checks = coordinates.identification_checks(objective.penalty)
     if objective.penalty.is_absent() and task.bounds is None:
         empty = jax.vmap(lambda one: one.open_cells() & (one.amounts() == 0))(task.observed).any()
         vanished = value < NEGLIGIBLE_FALL * coordinates.unit

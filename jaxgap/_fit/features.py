@@ -176,7 +176,8 @@ class Products(AbstractFeatures):
         return pulled * jnp.expand_dims(self.scale, range(pulled.ndim - 1))
 
     def peaks(self) -> Vector:
-        return self._pull(jnp.outer(*(jnp.abs(side).max(axis=(0, 1)) for side in (self.x, self.y))))
+        x, y = (jnp.abs(side).max(axis=(0, 1)) for side in (self.x, self.y))
+        return self._pull(jnp.outer(x, y))
 
     def squares(self, weights: Cells) -> Vector:
         squares = contract("gnd,gne->de", self.x**2, contract("gnm,gme->gne", weights, self.y**2))

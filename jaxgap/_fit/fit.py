@@ -41,9 +41,10 @@ def fit(
 ) -> Fit:
     """Learn the cost under which the observations are nearest to optimal.
 
-    For a linear model, such as the built-in ones, the problem is convex, the units of the data do not matter, and the fit
-    finds its own start: `cost` gives only the form. Metrics stay positive semidefinite. Any other
-    model has all its float arrays learned, from their given values, by the `relative_gap`.
+    For a linear model, such as the built-in ones, the problem is convex, the units of the data do
+    not matter, and the fit finds its own start: `cost` gives only the form. Metrics stay positive
+    semidefinite. Any other model has all its float arrays learned, from their given values, by the
+    `relative_gap`.
 
     Noisy data need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
     Newton's method until the fitted means of its features match the observed ones. Features that
@@ -58,8 +59,8 @@ def fit(
         loss: With `epsilon > 0`, `"entropic"` for the entropic gap or `"swap"` for the logistic
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
             default is `"swap"` for `Pairs` that have several groups or `allowed`.
-        l1: Add `sum(l1 * abs(parameters))` to the loss, which gives exact
-            zeros. It is a number, or an array like a linear model's parameters.
+        l1: Add `sum(l1 * abs(parameters))` to the loss, which gives exact zeros. It is a number, or
+            an array like a linear model's parameters.
         ridge: Likewise, add `sum(ridge * parameters**2) / 2`.
         normalization: What sets the scale of a linear model. `"chance"` makes the observed
             pairing cheaper than a random one by 1 on average, unless a fixed `base` sets the scale
@@ -98,7 +99,7 @@ def fit(
 
 def _fit(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
     stage = _design(task, penalty, controls)
-    return stage.solve(stage.start, penalty, controls)[:2]  # pyright: ignore[reportArgumentType]
+    return stage.solve(stage.start, penalty, controls)[:2]
 
 
 def _design(task: Task, penalty: Penalty, controls: Controls) -> NewtonFit | DescentFit:

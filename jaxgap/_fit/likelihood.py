@@ -30,7 +30,7 @@ class AbstractLikelihood(eqx.Module):
     # The observed shares of the cells that the logits predict.
     seen: eqx.AbstractVar[Cells]
     # Whether the same cells come twice, as (i, j) and (j, i), and are correlated along each row.
-    is_pairwise: eqx.AbstractClassVar[bool]
+    is_pairwise: ClassVar[bool]
 
     @classmethod
     @abc.abstractmethod
@@ -106,6 +106,8 @@ class Swap(AbstractLikelihood):
 
     layout: AbstractLayout
     cells: Bool[Array, "g n n"]
+    # No swap was seen.
+    seen: Float[Array, "g 1 1"]
     # Each swap's share of its group's loss, split between its cells (i, j) and (j, i).
     share: Float[Array, "g 1 1"]
 
@@ -115,12 +117,8 @@ class Swap(AbstractLikelihood):
     def of(cls, observed: AbstractObservation, usable: Bool[Array, "g n n"]) -> Self:
         cells, size = jax.vmap(lambda one: (one.open_cells(), one.mass()))(observed)
         cells &= usable & ~jnp.eye(cells.shape[-1], dtype=bool)[None]
-        share = divide(jnp.ones_like(size), size * (size - 1))
-        return cls(CellList((), ()), cells & cells.mT, share[:, None, None])
-
-    @property
-    def seen(self) -> Cells:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return jnp.zeros(self.cells.shape, self.share.dtype)
+        share = divide(jnp.ones_like(size), size * (size - 1))[:, None, None]
+        return cls(CellList((), ()), cells & cells.mT, 0 * share, share)
 
     @staticmethod
     def link(costs: Float[Array, "... n n"]) -> Float[Array, "... n n"]:

@@ -63,9 +63,8 @@ class Regression(eqx.Module):
 
     def derivatives(self, logits: Cells) -> tuple[Cells, Cells]:
         slopes, curvatures = self.likelihood.derivatives(logits)
-        return by_observation(self.shares, logits) * slopes, by_observation(
-            self.shares, logits
-        ) * curvatures
+        shares = by_observation(self.shares, logits)
+        return shares * slopes, shares * curvatures
 
     @property
     def is_dense(self) -> bool:
@@ -134,7 +133,7 @@ class Iterate(NamedTuple):
 
 @eqx.filter_jit
 def advance(regression: Regression, term: ProximalTerm, run: Iterate, until: ArrayLike) -> Iterate:
-    """Take steps until the search converges, stalls, or finds cells that it could drain for ever."""
+    """Take steps until the search converges, stalls, or finds cells to drain for ever."""
 
     def step(now: Iterate) -> Iterate:
         logits, settled = regression.likelihood.settle(now.logits + now.change)
@@ -214,7 +213,7 @@ def _aim(regression: Regression, term: ProximalTerm, now: Iterate) -> Iterate:
 def _halfway(
     regression: Regression, logits: Cells, slopes: Cells, plan: Cells
 ) -> tuple[Cells, Cells]:
-    """The expansion about the mean of the fitted and observed plans, as a GLM's first step takes it.
+    """The expansion about the mean of the fitted and observed plans, as in a GLM's first step.
 
     It is a regression on logarithms, which lands near cells that are off by a large factor.
     """

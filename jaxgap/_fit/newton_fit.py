@@ -66,6 +66,7 @@ class NewtonFit(eqx.Module):
     """A pooled task, designed and ready to be minimised under any penalty."""
 
     task: Task
+    epsilon: Array
     design: Design
     regression: Regression
     start: Iterate
@@ -94,9 +95,8 @@ class NewtonFit(eqx.Module):
             return _goes_on(state[0].finished, state[0].steps, state[2], max_steps)
 
         run, runaways, _ = eager_while(goes_on, search, (run, jnp.zeros(len(self.lower), bool), 0))
-        return *_conclude(self, term, run, runaways, checks, penalty.is_absent()), run._replace(
-            history=start.history
-        )
+        found, checks = _conclude(self, term, run, runaways, checks, penalty.is_absent())
+        return found, checks, run._replace(history=start.history)
 
 
 def _goes_on(finished: Array, steps: Array, searches: Array, max_steps: int) -> Array:
@@ -156,16 +156,15 @@ def prepare_newton(task: Task, start: str) -> NewtonFit:
     )
     first = Iterate.at(regression, point / units, logits, is_far=not observed.is_matching)
     checks.append(check_convergence(converged))
-    return NewtonFit(task, design, regression, first, lower / units, upper / units, checks)
+    return NewtonFit(task, epsilon, design, regression, first, lower / units, upper / units, checks)
 
 
 def _limits(task: Task) -> tuple[Vector, Vector]:
     """The bounds on the vector. A fixed entry's are equal."""
     cost, values = task.cost, task.cost.parameters
     if cost.cone == "semidefinite":
-        return to_vector(cost, jnp.full_like(values, -jnp.inf)), to_vector(
-            cost, jnp.full_like(values, jnp.inf)
-        )
+        endless = to_vector(cost, jnp.full_like(values, jnp.inf))
+        return -endless, endless
     lower, upper = task.limits()
     if (fixed := task.fixed_combination()) is not None:
         # An entry fixed outside its bounds leaves them crossed, which their check reports.
@@ -178,7 +177,7 @@ def _limits(task: Task) -> tuple[Vector, Vector]:
 def _begin(
     stage: NewtonFit, start: Iterate, penalty: Penalty, max_steps: int
 ) -> tuple[ProximalTerm, Iterate, list[Check]]:
-    cost, units, epsilon = stage.task.cost, stage.regression.units, stage.task.epsilon
+    cost, units, epsilon = stage.task.cost, stage.regression.units, stage.epsilon
     l1, ridge = (slopes_to_vector(cost, part) / epsilon for part in penalty.like(cost.parameters))
     triangle_units = units if cost.cone == "semidefinite" else None
     term = ProximalTerm(stage.lower, stage.upper, l1 * units, ridge * units * units, triangle_units)
@@ -266,9 +265,9 @@ def _conclude(
         unidentified = from_vector(cost, design.gram.unidentified(term.free()))
     found = Fit(
         cost=cost.with_parameters(from_vector(cost, estimate)),
-        loss=nan_unless_ok(task.epsilon * run.value, status),
+        loss=nan_unless_ok(stage.epsilon * run.value, status),
         status=status,
-        history=task.epsilon * run.history,
+        history=stage.epsilon * run.history,
         steps=run.steps,
         standard_errors=None if errors is None else cost.with_parameters(from_vector(cost, errors)),
         unidentified=unidentified,

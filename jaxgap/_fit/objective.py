@@ -2,7 +2,7 @@
 
 import abc
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -37,8 +37,9 @@ class Sample(eqx.Module):
 
 
 class AbstractLoss(eqx.Module):
-    # What counts as progress, as `choose_solver` takes it.
-    stopping: eqx.AbstractVar[dict[str, Any]]
+    @abc.abstractmethod
+    def stopping(self) -> dict[str, Any]:
+        """What counts as progress, as `choose_solver` takes it."""
 
     @abc.abstractmethod
     def each(
@@ -56,8 +57,9 @@ class AbstractLoss(eqx.Module):
 
 
 class ExactGap(AbstractLoss):
-    # A linear model is solved far more finely than data can pin it down.
-    stopping: ClassVar = {"tolerance": 1e-4, "negligible": 1e-12, "non_negative": True}
+    def stopping(self) -> dict[str, Any]:
+        # A linear model is solved far more finely than data can pin it down.
+        return {"tolerance": 1e-4, "negligible": 1e-12, "non_negative": True}
 
     def each(
         self, cost: AbstractCost, observed: AbstractObservation, duals: Any
@@ -67,22 +69,13 @@ class ExactGap(AbstractLoss):
         return values, None if duals is None else gaps.duals.astype(duals.dtype)
 
 
-class RelativeGap(AbstractLoss):
+class RelativeGap(ExactGap):
     """For a model whose scale no constraint can set."""
 
-    # A network is stopped once it levels off: from there it gains only by learning the noise, and
-    # by inflating the saving of a few pairs.
-    stopping: ClassVar = {
-        "tolerance": 0.03,
-        "negligible": 1e-5,
-        "patience": 20,
-        "non_negative": True,
-    }
-
-    def each(
-        self, cost: AbstractCost, observed: AbstractObservation, duals: Any
-    ) -> tuple[Array, Any]:
-        return ExactGap().each(cost, observed, duals)
+    def stopping(self) -> dict[str, Any]:
+        # A network is stopped once it levels off: from there it gains only by learning the noise,
+        # and by inflating the saving of a few pairs.
+        return {"tolerance": 0.03, "negligible": 1e-5, "patience": 20, "non_negative": True}
 
     def minimised(self, pooled: Array, cost: AbstractCost, sample: Sample) -> Array:
         savings = jax.vmap(partial(chance_saving, cost))(sample.observed, sample.chance)
@@ -97,8 +90,7 @@ class SmoothLoss(AbstractLoss):
     name: str = eqx.field(static=True)
     negligible: float = eqx.field(static=True)
 
-    @property
-    def stopping(self) -> dict[str, Any]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def stopping(self) -> dict[str, Any]:
         return {"tolerance": None, "negligible": self.negligible}
 
     def each(

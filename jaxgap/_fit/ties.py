@@ -110,7 +110,7 @@ def _means(tables: list[Array], possible: Array) -> Array:
 def _slacks(cost: AbstractCost, observed: AbstractObservation) -> tuple[Array, Array]:
     """The size of each sampled swap's slack (zero if only rounding), and which are allowed."""
     costs, cells = observed.without_outliers().swaps(cost, _SAMPLE) or _NO_SWAPS
-    kept, possible = jnp.diagonal(costs), cells & cells.T
+    kept, possible = jnp.diagonal(costs), jnp.logical_and(cells, cells.T)
     slack = jnp.abs((costs - kept[None]) + (costs.T - kept[:, None]))
     rounding = 4 * jnp.finfo(costs.dtype).eps * jnp.max(jnp.abs(costs), where=possible, initial=0)
     return jnp.where(possible & (slack > rounding), slack, 0), possible

@@ -50,7 +50,7 @@ class Whitening(eqx.Module):
 
 
 class Moments(NamedTuple):
-    """Of one side's embeddings. For a very wide diagonal cost, `covariance` is only its diagonal."""
+    """Of one side's embeddings. A very wide diagonal cost keeps only the variances."""
 
     mean_size: Array
     covariance: Array

@@ -97,7 +97,7 @@ def _log_sum_exp(scores: Float[Array, " k"]) -> Float[Array, ""]:
 
 def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
     # The top score is zero here. Any below -1 gets no mass, and -inf would spoil the projection.
-    return optax.projections.projection_simplex(jnp.maximum(scores, -2))  # pyright: ignore[reportReturnType]
+    return optax.projections.projection_simplex(jnp.maximum(scores, -2))
 
 
 def _assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Array, ""]:

@@ -119,7 +119,7 @@ def minimize(
 
 
 def minibatches(data: PyTree, batch_size: int | None, key: Any) -> tuple[int | None, Any]:
-    """The batch size and key of a `Minimization`. A batch that holds all the data is no minibatch."""
+    """The batch size and key of a `Minimization`. A batch of all the data is no minibatch."""
     if batch_size is None:
         return None, key
     if batch_size != int(batch_size) or batch_size < 1:

@@ -47,7 +47,7 @@ def additive_part(
         return _solve_by_factorising(plan, row_mass, column_mass, rest, damping)
 
     def laplacian(v: Array) -> Array:
-        return (1 + damping) * column_mass * v - down(divide(product(plan, v), row_mass), plan)
+        return column_mass * (1 + damping) * v - down(divide(product(plan, v), row_mass), plan)
 
     unknowns, tables = rest.shape
     # Iterating gives up once it has cost about as much as factorising would.

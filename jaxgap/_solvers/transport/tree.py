@@ -153,7 +153,7 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
     return fold_range((top >= 0).astype(INT), exchange, tree), trail
 
 
-def _turn(tree: Tree, trail: Array, foot: Array, top: Array, entering: tuple) -> Tree:
+def _turn(tree: Tree, trail: Array, foot: Index, top: Index, entering: tuple) -> Tree:
     """The stem runs from the entering arc up to the leaving one, and is turned upside down."""
 
     def turn(step: Array, arcs: tuple) -> tuple:
@@ -166,7 +166,7 @@ def _turn(tree: Tree, trail: Array, foot: Array, top: Array, entering: tuple) ->
     return tree._replace(parent=parent, flow=flow, cost=cost)
 
 
-def _rethread(tree: Tree, trail: Array, foot: Array, top: Array) -> Tree:
+def _rethread(tree: Tree, trail: Array, foot: Index, top: Index) -> Tree:
     """Give the moved subtree its new order, depths and duals.
 
     Each stem node in turn brings its old subtree, less that of the stem node below it.
