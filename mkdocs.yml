@@ -16,12 +16,13 @@ nav:
       - Fenchel-Young losses: fenchel-young.md
   - Robust decisions:
       - Ambiguity sets: ambiguity.md
+  - Your own costs, observations and sets: extending.md
   - Solvers:
       - Assignment: assignment.md
       - Transport: transport.md
       - Devices and sharding: devices.md
   - Reference:
-      - Errors and derivatives: errors.md
+      - Input, errors and derivatives: errors.md
       - API: api.md
       - Benchmarks: benchmarks.md
       - Moving from other libraries: moving.md
@@ -33,7 +34,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_", "!^(weigh|factors)$"]
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -1,4 +1,4 @@
-"""The Python blocks of each page run in order, as one script."""
+"""The Python blocks of each page run in order, and print what the text block after them shows."""
 
 import re
 from pathlib import Path
@@ -8,19 +8,31 @@ import pytest
 import jaxgap as jg
 
 ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```$(?:\n\n```text\n(.*?)^```$)?", re.S | re.M)
+NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+PAGES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.thorough] * (page.name != "README.md"))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if BLOCK.search(page.read_text())
+]
 
 
-def script(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M))
+def words_and_figures(text):
+    """A count of steps depends on rounding, and is left out."""
+    text = re.sub(r"\d+ steps", "steps", text)
+    return "".join(NUMBER.sub("#", text).split()), [*map(float, NUMBER.findall(text))]
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if script(page)]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", PAGES)
+def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(compile(script(page), str(page), "exec"), {"__name__": "__main__"})
+    names = {"__name__": "__main__"}
+    for code, shown in BLOCK.findall(page.read_text()):
+        exec(compile(code, str(page), "exec"), names)
+        printed = capsys.readouterr().out
+        (words, figures), (shown_words, shown_figures) = map(words_and_figures, (printed, shown))
+        assert words == shown_words, printed
+        assert figures == pytest.approx(shown_figures, rel=0.02, abs=1e-4), printed
 
 
 @pytest.mark.parametrize("name", jg.__all__)
