@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxgap as jg
 
+pytestmark = pytest.mark.thorough
+
 POINTS = np.linspace(0, 1, 384, dtype="float32")
 SETS = {
     "kl": lambda r: jg.KLAmbiguitySet(None, r),

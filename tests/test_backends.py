@@ -16,6 +16,8 @@ from jaxgap._solvers.assignment.cpu import solve_on_cpu
 from jaxgap._solvers.assignment.problem import Problems
 from tests.assignment_checks import assert_optimal
 
+pytestmark = pytest.mark.thorough
+
 inf, nan = np.inf, np.nan
 B = np.array([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")

@@ -12,7 +12,8 @@ import jaxgap as jg
 from tests.matchings import gap_of, metric_costs, metric_pairs
 from tests.tables import counted_moves, fit_counts, noisy_pairs
 from tests.test_noisy_pairs import MATRIX, swap_objective
-from tests.test_own_ambiguity_set import Contamination
+
+pytestmark = pytest.mark.thorough
 
 X, Y = metric_pairs(1, np.diag([2.0, 1, 0]), groups=8, pairs=12, noise=0.4)
 DIAGONAL = jg.DiagonalCost(np.ones(3))
@@ -44,14 +45,12 @@ SETS = {
     "CVaR": lambda p: jg.CVaRAmbiguitySet(p, 0.3),
     "phi": lambda p: jg.PhiAmbiguitySet(p, 0.1, lambda t: (jnp.sqrt(t) - 1) ** 2),
     "Wasserstein": lambda p: jg.WassersteinAmbiguitySet(p, 1 - np.eye(8), 0.3),
-    "one's own": lambda p: Contamination(p, 0.3),
     "from points": lambda p: jg.WassersteinAmbiguitySet.from_points(
         p, np.arange(8), jg.DiagonalCost([1]), 1
     ),
 }
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", SETS)
 def test_every_ambiguity_set_with_weights_for_its_nominal(name):
     weights, ball = np.arange(1.0, 9), SETS[name](None)
@@ -89,7 +88,6 @@ def test_bounds_on_eigenvalues(epsilon):
     assert found.loss == pytest.approx(best.fun, rel=1e-3)
 
 
-@pytest.mark.thorough
 def test_a_smooth_fit_takes_l1_on_a_metric_and_an_optimiser():
     pairs = noisy_pairs(np.random.default_rng(0), (60, 4), np.array([[1.0, 0.05], [0.05, 0.6]]))
     x, y, start = np.float64(pairs.x), np.float64(pairs.y), jg.MahalanobisCost(np.eye(2))
@@ -100,7 +98,6 @@ def test_a_smooth_fit_takes_l1_on_a_metric_and_an_optimiser():
     assert by_adam.loss == pytest.approx(float(jg.fit(start, pairs, 1.0).loss), rel=1e-3)
 
 
-@pytest.mark.thorough
 def test_a_path_of_exact_fits():
     path = jg.fit_path(DIAGONAL, jg.Pairs(X, Y), 0, ridge=[10.0, 0.1, 0.0])
     sizes = np.linalg.norm(path.cost.weights, axis=1)
@@ -175,7 +172,6 @@ def trade(data_dir):
     return rows.assign(log_dist=np.log(rows.dist))
 
 
-@pytest.mark.thorough
 def test_a_home_dummy_for_each_country(trade):
     rows = trade.query("year == 2006")
     home = pd.get_dummies(rows.exporter.where(rows.exporter == rows.importer))
@@ -185,7 +181,6 @@ def test_a_home_dummy_for_each_country(trade):
     assert found.cost.theta[0] == pytest.approx(0.8675, abs=1e-4) and found.steps <= 20
 
 
-@pytest.mark.thorough
 def test_positive_flows_are_never_separated(trade):
     kept = sorted(set(trade.exporter))[:15]
     rows = trade[trade.exporter.isin(kept) & trade.importer.isin(kept) & (trade.trade > 0)]

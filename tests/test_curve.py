@@ -114,6 +114,7 @@ def test_bad_input_names_its_cause():
         trace(jg.Pairs(x, y), 1, max_points=1)
 
 
+@pytest.mark.thorough
 def test_a_weight_counts_an_observation_that_many_times():
     rng = np.random.default_rng(5)
     x = rng.normal(size=(3, 12, 2))

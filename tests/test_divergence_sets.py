@@ -147,6 +147,7 @@ def power(t, exponent):
     [KL, CHI, TV, CVAR, lambda p, r: jg.PhiAmbiguitySet(p, r, lambda t: power(t, 1 + r))],
     ids=["kl", "chi", "tv", "cvar", "phi closing over the radius"],
 )
+@pytest.mark.thorough
 def test_gradient_and_hessian_match_finite_differences(x64, make):
     def value(x):
         # The square makes the Hessian depend on the value's own tangent too.
@@ -172,6 +173,7 @@ def test_gradient_and_hessian_match_finite_differences(x64, make):
     np.testing.assert_allclose(gradient[3], (there - here) / 1e-8, rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_kinked_or_straight_phi_has_a_right_second_derivative(x64):
     @jax.jit
     def moves(radius, bend):
@@ -214,6 +216,7 @@ def two_kinks_program(p, loss, radius):
     ).fun
 
 
+@pytest.mark.thorough
 def test_any_phi():
     rng = np.random.default_rng(2)
     p, loss = rng.dirichlet(np.full(6, 3), 4), rng.normal(size=(4, 6))
@@ -314,6 +317,7 @@ def test_a_method_can_be_jitted_as_it_is():
         assert jax.jit(ball.worst_case_expectation)(np.array([0.0, 2.0])) == value
 
 
+@pytest.mark.thorough
 def test_a_phi_with_walls_a_flat_part_or_an_overflow():
     def walled(bend, t):
         return jnp.where((t >= 0.5) & (t <= 2 + 9 * bend), bend * (t - 1) ** 2, jnp.inf)

@@ -19,7 +19,7 @@ def printed(example, arguments, monkeypatch, capsys):
 def test_digits(tmp_path, monkeypatch, capsys):
     text = printed(digits, ["--save", tmp_path / "digits.png"], monkeypatch, capsys)
     after = float(re.search(r"After: ([\d.]+)%", text)[1])
-    assert "gap 0\n" in text and after == pytest.approx(74, abs=1), text
+    assert "gap 0\n" in text and after == pytest.approx(83.8, abs=0.5), text
 
 
 def test_trade(data_dir, tmp_path, monkeypatch, capsys):

@@ -143,6 +143,7 @@ def test_a_fixed_entry_and_bounds_under_jit_and_vmap():
         np.testing.assert_allclose(found.loss[index], expected, rtol=5e-4)
 
 
+@pytest.mark.thorough
 def test_minibatches_with_optax_keep_the_trace_and_stop_at_the_minimum():
     options = {"normalization": "trace", "optimizer": optax.adam(0.03), "batch_size": 3}
     found = jg.fit(DIAGONAL, jg.Pairs(*SMALL), **options)
@@ -151,6 +152,7 @@ def test_minibatches_with_optax_keep_the_trace_and_stop_at_the_minimum():
     np.testing.assert_allclose(found.loss, expected, rtol=5e-3)
 
 
+@pytest.mark.thorough
 def test_ambiguity_minimises_the_gap_of_the_worst_groups():
     def gaps(tail):
         found = jg.fit(DIAGONAL, jg.Pairs(*SMALL), ambiguity=jg.CVaRAmbiguitySet(None, tail))
@@ -164,6 +166,7 @@ def test_ambiguity_minimises_the_gap_of_the_worst_groups():
         gaps(-1.0)
 
 
+@pytest.mark.thorough
 def test_a_sharded_fit_agrees_with_one_device():
     mesh = jax.make_mesh((2,), ("groups",))
     pairs = jax.device_put(jg.Pairs(X, NOISY), NamedSharding(mesh, PartitionSpec("groups")))
@@ -210,6 +213,7 @@ def test_a_network_is_fitted_from_a_random_start():
         )
 
 
+@pytest.mark.thorough
 def test_a_bilinear_cost_joins_the_halves_of_unseen_digits():
     images = pytest.importorskip("sklearn.datasets").load_digits().data
     for seed in range(3):
@@ -220,6 +224,7 @@ def test_a_bilinear_cost_joins_the_halves_of_unseen_digits():
         assert np.mean([linear_sum_assignment(-s)[1] == np.arange(16) for s in scores]) > 0.8
 
 
+@pytest.mark.thorough
 def test_stability_gives_the_linear_programmes_ranges():
     x, y = SMALL
     found = jg.fit(DIAGONAL, jg.Pairs(x, y))

@@ -11,6 +11,8 @@ import jaxgap as jg
 from tests.matchings import gap_of, metric_costs, metric_pairs
 from tests.test_transport import sinkhorn
 
+pytestmark = pytest.mark.thorough
+
 MATRIX = np.array([[1.0, 0.5], [-0.25, 2]])
 MODELS = {
     "metric": (

@@ -12,6 +12,8 @@ from scipy.optimize import linear_sum_assignment
 import jaxgap as jg
 from tests.test_exact_plan import highs
 
+pytestmark = pytest.mark.thorough
+
 SEED = int(os.environ.get("JAXGAP_SEED", 0))
 SENTINELS = [1e4, 1e5, 1e9, 1e12, 1e15, 1e20]
 # Large enough to be used only where it must be, and small enough to cost float64 no digits.

@@ -9,6 +9,8 @@ import jaxgap as jg
 from tests import worst_case_oracles as oracles
 from tests.worst_case_oracles import WIDE
 
+pytestmark = pytest.mark.thorough
+
 Ball, KL = jg.WassersteinAmbiguitySet, jg.KLAmbiguitySet
 SETS = {
     "kl": (KL, oracles.kl),

@@ -58,6 +58,7 @@ def test_features_and_margins_meet_a_fitted_cost_by_name_also_through_jit():
         predict({"distance": KM, "border": BORDER})
 
 
+@pytest.mark.thorough
 def test_coordinates_meet_a_fitted_cost_by_name():
     rng = np.random.default_rng(0)
     x, y = (pd.DataFrame(rng.normal(size=(30, 2)), columns=["age", "height"]) for _ in range(2))

@@ -12,6 +12,8 @@ from jaxgap._fit import features
 from jaxgap._fit.likelihood import Poisson, Swap
 from tests.tables import noisy_pairs
 
+pytestmark = pytest.mark.thorough
+
 MATRIX = np.array([[1.0, 0.4], [0.4, 0.6]])
 
 

@@ -97,6 +97,7 @@ def test_a_multiplier_gives_every_gradient_and_motion_the_hessian():
         jax.eval_shape(jax.hessian(lambda x: value(Ellipsoid, x)), x)
 
 
+@pytest.mark.thorough
 def test_gradients_that_the_set_cannot_know_are_refused():
     def slope(argument, priced):
         def value(nominal, radius, loss):

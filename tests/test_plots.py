@@ -13,6 +13,8 @@ from scipy.optimize import linear_sum_assignment
 import jaxgap as jg
 from jaxgap import explorer
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(autouse=True)
 def _no_window():

@@ -27,6 +27,7 @@ def test_unequal_sides_masks_and_forbidden_pairs_agree_with_scipy():
         jg.predict(jg.MahalanobisCost(MATRIX), x, y * np.nan, allowed=allowed, **masks)
 
 
+@pytest.mark.thorough
 def test_points_whose_products_underflow_are_refused_and_small_ones_are_matched():
     x, y = np.random.default_rng(1).normal(size=(2, 8, 2)).astype("float32")
     cost, expected = jg.MahalanobisCost(MATRIX), linear_sum_assignment(metric_costs(MATRIX, x, y))

@@ -13,6 +13,8 @@ import jaxgap as jg
 from benchmarks.families import sample
 from tests.assignment_checks import assert_optimal
 
+pytestmark = pytest.mark.thorough
+
 COST = np.float32(sample("mixtures", 4, 6, 7))
 
 

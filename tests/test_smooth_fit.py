@@ -155,6 +155,7 @@ def test_intervals_cover_on_a_small_table_of_counts():
     assert 0.92 < covered[1:].mean() < 0.98
 
 
+@pytest.mark.thorough
 def test_the_published_trade_table(data_dir, dtype):
     rows = trade.read_rows(data_dir / "trade" / "trade.csv")
     flows = trade.as_flows(rows.sample(frac=1, random_state=0))
@@ -164,6 +165,7 @@ def test_the_published_trade_table(data_dir, dtype):
     assert "log distance 0.8409 0.03166" in " ".join(str(found).split())
 
 
+@pytest.mark.thorough
 def test_the_worst_of_two_markets_is_fitted_under_ambiguity():
     features, counts, allowed = counted_moves()
     flows = jg.Flows(features, counts, allowed, kind="counts")

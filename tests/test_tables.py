@@ -138,6 +138,7 @@ def test_the_exact_fit_recovers_a_cost_from_optimal_tables_and_names_twins():
     assert found.relative_gap < 1e-5 and found.unidentified.tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.thorough
 def test_the_exact_fit_gives_no_weight_to_a_coordinate_that_allowed_fixes():
     rng = np.random.default_rng(0)
     sex = rng.random((8, 12, 1)) < 0.5

@@ -107,6 +107,7 @@ def test_agrees_with_a_linear_program(dtype, candidates):
 
 
 @pytest.mark.parametrize("from_points", [False, True])
+@pytest.mark.thorough
 def test_large_problems_meet_their_dual_bound(from_points):
     rng = np.random.default_rng(1)
     x, y = (1000 + rng.normal(size=(size, 2)).astype("float32") for size in (701, 613))
@@ -172,6 +173,7 @@ def test_a_norm_has_finite_gradients_where_mass_stays_put():
     np.testing.assert_allclose(gradient, [[0.6, 0.8], [-0.6, -0.8]], rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_contains_is_exact():
     cost = np.array([line(0, 100), line(0, 0.1), line(0, 0.1), [[0, INF], [INF, 0]]])
     ball = Ball([0.5, 0.5], cost, [1, 0.015, 0.025, INF])
