@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgap
+from jaxgap._solvers.assignment import simd
 
 jax.config.update("jax_num_cpu_devices", 2)
 
@@ -30,6 +31,8 @@ def pytest_configure(config):
         jax.lax.platform_dependent = lambda *args, cpu, default: choose(
             *args, cpu=default, default=cpu
         )
+        # Only a CPU's compiler reads this hint, and it cannot follow it for batched loops.
+        simd.set_xla_metadata = lambda value, **_: value
 
 
 @pytest.fixture(autouse=True)

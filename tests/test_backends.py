@@ -99,6 +99,14 @@ def test_plain_path_on_large_families(shape):
     assert_optimal(cost, jg.assign(cost, backend="xla"))
 
 
+def test_plain_path_finds_rows_with_no_way_out_in_a_large_batch():
+    """On jax 0.10, `min` and `max` pass over NaN only in arrays of some size."""
+    cost = np.random.default_rng(0).random((1000, 4, 5), np.float32)
+    cost[::2, 1] = np.inf
+    status = jg.assign(cost, backend="xla", throw=False).status
+    np.testing.assert_array_equal(status, [jg.Status.INFEASIBLE, jg.Status.OK] * 500)
+
+
 @pytest.mark.parametrize("shape", [(120, 120), (100, 120)])
 def test_certificate_accepts_right_answers_only(shape):
     cost = jnp.float32(np.concatenate([sample(name, 1, *shape) for name in FAMILIES]))

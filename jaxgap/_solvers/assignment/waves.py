@@ -140,10 +140,10 @@ def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Se
         unplaced = (column_of < 0) & (place < count)
         slack = costs - duals[None]
         floor = jnp.where(owns | unplaced[:, None], slack, np.inf).min(1, keepdims=True)
-        slack = jnp.maximum(slack - floor, 0)
-        distance, via, root, _ = _shortest_paths(
-            jnp.where(slack == slack, slack, np.inf), unplaced, column_of
-        )
+        # Selects, since `maximum` may turn the NaN of a row with no way out into zero.
+        slack = slack - floor
+        slack = jnp.where(slack == slack, jnp.where(slack > 0, slack, 0), np.inf)
+        distance, via, root, _ = _shortest_paths(slack, unplaced, column_of)
         # Each tree's nearest free column ends a path. While some columns will stay free, their
         # duals must not fall, so no path may be longer than the way to one that is passed over.
         free = jnp.where(owner < 0, distance, np.inf)
