@@ -186,3 +186,34 @@ def test_curves_and_stability_on_far_clusters():
     for end, outward in ((report.lower[0], 0.9), (report.upper[0], 1.1)):
         assert gap_of(metric_costs(np.diag([end, 1]), x, y)) < 2e-3
         assert gap_of(metric_costs(np.diag([end * outward, 1]), x, y)) > 1e-3
+
+
+@pytest.mark.parametrize(("level", "step"), [(17 * 10**14, 1), (17 * 10**17, 1000)])
+def test_timestamps_in_microseconds_and_nanoseconds(level, step):
+    times, cost = level + step * np.arange(4), jg.DiagonalCost([1])
+    assert jg.predict(cost, times, times[::-1]).tolist() == [3, 2, 1, 0]
+    pairs = jg.Pairs.stack([jg.Pairs(times, times[::-1])])
+    np.testing.assert_allclose(jg.transport_gap(cost, pairs), 2.5 * step**2, rtol=1e-6)
+    with pytest.raises(Exception, match="blur"):
+        jax.jit(jg.transport_gap)(cost, pairs).block_until_ready()
+    with pytest.raises(TypeError, match="holds times"):
+        jg.assign(np.ones((2, 2), "timedelta64[s]"))
+
+
+def test_a_feature_with_huge_offsets_by_row_and_column():
+    rng = np.random.default_rng(0)
+    delay, counts = 600 * rng.random((6, 6)), rng.poisson(50, (6, 6))
+    offsets = 1.7e9 + 3e7 * np.arange(6)[:, None] + 1e9 * np.arange(6)
+    near, far = (jg.Flows({"delay": table}, counts) for table in (delay, delay + offsets))
+    cost = jg.LinearCost([1])
+    for gap in (jg.transport_gap, jax.jit(jg.transport_gap)):
+        np.testing.assert_allclose(gap(cost, far), jg.transport_gap(cost, near), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["perceptron", "logistic", "sparsemax", "assignment"])
+def test_fenchel_young_scores_keep_their_digits(name):
+    scores = np.array([[0, 1, 4], [2, 0, 1], [3, 7, 0]])
+    offsets = 10**9 * np.arange(1, 4)[:, None] + 10**8 * np.arange(3) * (name == "assignment")
+    expected = jg.fenchel_young_loss(np.float32(scores), [0, 1, 2], name)
+    for shifted in (scores + offsets, scores + offsets + 0.5):
+        np.testing.assert_allclose(jg.fenchel_young_loss(shifted, [0, 1, 2], name), expected, 1e-6)

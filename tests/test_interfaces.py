@@ -114,6 +114,14 @@ def choices(noise):
     return Choices(*map(jnp.asarray, (people, options, picks))), features
 
 
+def test_an_observation_keeps_its_digits_and_its_solver_is_checked():
+    near, cost = choices(noise=1)[0], jg.DiagonalCost([1, 1])
+    far = Choices(np.float64(near.people) + 5e6, np.float64(near.options) + 5e6, near.picks)
+    np.testing.assert_allclose(jg.transport_gap(cost, far), jg.transport_gap(cost, near), 1e-5)
+    with pytest.raises(jg.SolveError, match="keep the observed sums"):
+        jg.transport_gap(cost, Choices(near.people, near.options, 3 * near.picks))
+
+
 def test_an_observation_gets_the_exact_fit():
     observed, _ = choices(noise=0)
     found = jg.fit(Manhattan(jnp.ones(2)), observed, normalization=1)

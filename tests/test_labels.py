@@ -105,3 +105,45 @@ def test_pandas_and_polars_behave_alike(library):
 def test_a_function_is_not_given_labels_of_two_types():
     with pytest.raises(ValueError, match="Give them one type"):
         jg.Flows.from_table([0, 1], ["1", "0"], [1, 1], {"km": [1, 2]}, allowed=np.not_equal)
+
+
+def test_parameters_penalties_bounds_and_markets_go_by_name():
+    rng = np.random.default_rng(0)
+    year, origin, destination = np.mgrid[1990:1992, :4, :4].reshape(3, -1)
+    features, amount = dict(zip("ab", rng.random((2, 32)), strict=True)), rng.random(32)
+    flows = jg.Flows.from_table(origin, destination, amount, features, market=year)
+    turned = pd.Series({"b": 2.0, "a": 1.0})
+    assert jg.LinearCost(turned, names=["a", "b"]).theta.tolist() == [1, 2]
+    gaps = [jg.transport_gap(jg.LinearCost(theta), flows, 1.0) for theta in (turned, [1, 2])]
+    np.testing.assert_allclose(*gaps, rtol=1e-5)
+
+    def fitted(l1, lower, weights):
+        options = {"l1": l1, "bounds": (lower, None), "weights": weights}
+        return jg.fit(jg.LinearCost([0, 0]), flows, 1.0, **options).cost.theta
+
+    named = fitted({"b": 9.0, "a": 0.0}, turned - 5, pd.Series({1991: 3.0, 1990: 1.0}))
+    assert_same(named, fitted([0.0, 9.0], [-4.0, -3.0], [1.0, 3.0]))
+    margins = pd.DataFrame(rng.random((2, 4)), [1990, 1991])
+    plans = [
+        jg.predict(jg.LinearCost([1, 2]), flows, a=own, b=own, epsilon=1.0)
+        for own in (margins[::-1], margins.to_numpy())
+    ]
+    assert_same(*plans)
+
+
+def test_any_cost_keeps_the_names_of_its_coordinates(tmp_path):
+    class Manhattan(jg.AbstractLinearCost):
+        weights: jax.Array
+        parameter = "weights"
+
+        def __call__(self, x, y):
+            return self.weights @ abs(x - y)
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 30, 2))
+    x, y = (pd.DataFrame(side, columns=["e", "n"]) for side in (x, x + noise * [0.2, 2]))
+    jg.save(tmp_path / "own", jg.fit(Manhattan([0, 0]), jg.Pairs(x, y), 1.0).cost)
+    own = jg.load(tmp_path / "own", like=Manhattan(np.zeros(2)))
+    for cost in (own, jg.DiagonalCost({"e": 9, "n": 1})):
+        assert_same(jg.predict(cost, x[["n", "e"]], y[["n", "e"]]), jg.predict(cost, x, y))
+    metric = pd.DataFrame([[0, 1], [2, 0]], ["e", "n"], ["n", "e"])
+    assert jg.MahalanobisCost(metric).matrix.tolist() == [[1, 0], [0, 2]]

@@ -30,8 +30,9 @@ Result = TypeVar("Result")
 
 _UNCERTIFIED = (
     "The worst case failed its own check. It must be a distribution in the set that spends the "
-    "radius if the multiplier is positive; its mass is {mass:.7g}. For a set of your own, check "
-    "`maximize`. Otherwise give the losses and costs in units nearer to 1, or " + USE_FLOAT64
+    "radius if the multiplier is positive. Its masses sum to {mass:.7g}, or NaN if one is "
+    "negative. For a set of your own, check `maximize`. Otherwise give the losses and costs in "
+    "units nearer to 1, or " + USE_FLOAT64
 )
 
 

@@ -23,6 +23,11 @@ def as_numbers(name: str, values: Any) -> Array | np.ndarray:
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
             raise ValueError(f"`{name}` has masked entries: fill them, or pass a mask of its own.")
         values = _stack(name, values)
+    if values.dtype.kind in "mM":
+        raise TypeError(
+            f"`{name}` holds times ({values.dtype}). Give them as numbers in any unit, "
+            'as `times.astype("int64")` does.'
+        )
     if not any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"`{name}` must hold real numbers, but its dtype is {values.dtype}.")
     return values

@@ -1,6 +1,6 @@
 """The labels that data frames carry, by which arguments are matched with each other."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -103,7 +103,8 @@ def _counts_up(labels: Any) -> bool:
 class Aligner:
     """Puts the arguments of one call in one order, along axes named as in `batch_shape`.
 
-    The first labels met on an axis set its order. A series lies along the first axis named.
+    The first labels met on an axis set its order. A series lies along the first axis named,
+    and a dictionary along the only one.
     """
 
     def __init__(self, lenient: str = "") -> None:
@@ -115,6 +116,8 @@ class Aligner:
         """`values`, reordered if need be. Bare `Labels` only set an order."""
         names = axes.split()
         found = labels_of(values)
+        if isinstance(values, Mapping) and len(names) == 1:
+            found, values = (Labels(values),), list(values.values())
         skipped = max(0, len(found) - len(names))
         for position, (axis, labels) in enumerate(
             zip(names, found[skipped:], strict=False), skipped
@@ -124,7 +127,9 @@ class Aligner:
             owner, first = self._first.setdefault(axis, (name, labels))
             both = " and ".join(n if " " in n else f"`{n}`" for n in (owner, name))
             order = first.places_in(labels, f"Along the {axis}, {both}", axis not in self._lenient)
-            if order is not None:
+            if order is not None and isinstance(values, list):
+                values = [values[place] for place in order]
+            elif order is not None:
                 frame: Any = as_frame(values)
                 values = (frame[:, order.tolist()] if position else frame[order]).to_native()
             elif first.is_default and not labels.is_default:

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.labels import Labels
 from jaxgap._core.numerics import product
+from jaxgap._core.trees import replace
 
 if TYPE_CHECKING:
     from typing import ClassVar as AbstractClassVar
@@ -44,6 +45,11 @@ class AbstractCost(eqx.Module):
         >>> jg.predict(Manhattan(), [0, 5], [4, 1]).tolist()
         [1, 0]
     """
+
+    # Those of `x` and of `y`, if the model was built from data frames or fitted to them.
+    coordinate_names: tuple[Labels | None, Labels | None] = eqx.field(
+        default=(None, None), static=True, kw_only=True, repr=False
+    )
 
     symmetric: ClassVar[bool] = False
 
@@ -80,11 +86,12 @@ class AbstractCost(eqx.Module):
 
     def labels(self, axis: Literal["features", "x", "y"]) -> Labels | None:
         """The names that the model expects of a table's features, or of a side's coordinates."""
-        return None
+        return dict(zip("xy", self.coordinate_names, strict=True)).get(axis)
 
     def labelled(self, labels: dict[str, Labels]) -> Self:
         """The model, having learned those names from the data that it is fitted to."""
-        return self
+        known = tuple(self.labels(axis) or labels.get(axis) for axis in ("x", "y"))
+        return self if known == self.coordinate_names else replace(self, coordinate_names=known)
 
     def unwrapped(self) -> CostLike:
         """The model as its user gave it."""

@@ -2,12 +2,10 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._core.inputs import as_floats
-from jaxgap._core.labels import Labels
 from jaxgap._core.numerics import product
 from jaxgap._costs.quadratic import AbstractQuadraticCost
 
@@ -24,12 +22,11 @@ class BilinearCost(AbstractQuadraticCost):
     """
 
     matrix: Float[Array, "d e"]
-    coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
 
     parameter: ClassVar = "matrix"
 
     def __init__(self, matrix: Any) -> None:
-        self.matrix, self.coordinates = as_floats("matrix", matrix), (None, None)
+        self.matrix, self.coordinate_names = self._read(matrix, "rows columns")
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
         x, y = self.embeddings(as_floats("x", x), as_floats("y", y))

@@ -87,10 +87,17 @@ class Clouds(NamedTuple):
         else:
             row = central(jnp.hstack([x.points, y.points[partners.of_rows]]))
             column = partners.of_rows[row]
-        origins = lax.stop_gradient(cost.origins(x.points[row], y.points[column], separately))
-        moved = (
-            restored(c.points, o[None], c.remainder) for c, o in zip((x, y), origins, strict=True)
-        )
+
+        def moved_once(x: Array, y: Array, rests: tuple) -> list[Array]:
+            origins = lax.stop_gradient(cost.origins(x[row], y[column], separately))
+            return [
+                restored(*each)
+                for each in zip((x, y), (o[None] for o in origins), rests, strict=True)
+            ]
+
+        moved = moved_once(x.points, y.points, (x.remainder, y.remainder))
+        if x.remainder is not None or y.remainder is not None:
+            moved = moved_once(moved[0], moved[1], (None, None))  # The remainders have a level too.
         return Clouds(*moved, partners=partners)
 
     def costs(self, cost: AbstractCost, cells: Bool[Array, "n m"] | None) -> Float[Array, "n m"]:
@@ -174,8 +181,9 @@ def check_resolution(
         if cloud.remainder is not None:
             clouds = lax.stop_gradient(Clouds.centred(cost, x, y, None, separately))
             moved = (clouds.x, clouds.y)[side]
-            level = jnp.abs(moved).max(0)
-            rounded = (cloud.filled().remainder.values != 0).any(0) & (width > CONSTANT * level)  # pyright: ignore[reportOptionalMemberAccess]
+            rest = jnp.abs(jax.tree.leaves(cloud.filled().remainder)[0]).max(0)
+            level = jnp.maximum(jnp.abs(moved).max(0), rest)
+            rounded = (rest > 0) & (width > CONSTANT * level)
             blurred = rounded & (level * jnp.finfo(level.dtype).eps / 2 > _MOST_ROUNDING * width)
             details = {"level": level[blurred.argmax()], "width": width[blurred.argmax()]}
             checks.append(Check(blurred.any(), Status.INVALID_INPUT, _BLURRED, details))

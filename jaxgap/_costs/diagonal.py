@@ -2,11 +2,8 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 from jaxtyping import Array, Float
 
-from jaxgap._core.inputs import as_floats
-from jaxgap._core.labels import Labels
 from jaxgap._costs.quadratic import AbstractMetric
 
 
@@ -22,10 +19,9 @@ class DiagonalCost(AbstractMetric):
     """
 
     weights: Float[Array, " d"]
-    coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
 
     parameter: ClassVar = "weights"
     cone: ClassVar = "non_negative"
 
     def __init__(self, weights: Any) -> None:
-        self.weights, self.coordinates = as_floats("weights", weights), (None, None)
+        self.weights, self.coordinate_names = self._read(weights, "coordinates")

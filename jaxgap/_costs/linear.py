@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._core.inputs import as_floats
-from jaxgap._core.labels import Labels
+from jaxgap._core.labels import Aligner, Labels, names_of
 from jaxgap._core.trees import as_callable, replace
 from jaxgap._costs.base import AbstractLinearCost, CostLike, pair_cost
 from jaxgap._costs.wrapped import as_cost
@@ -22,8 +22,8 @@ class LinearCost(AbstractLinearCost):
         features: $\psi$, a function from one pair of points to a vector like `theta`. Leave it out
             for `Flows`, which carry their features as a table.
         base: $c_0$, a fixed cost model or function. It sets the unit of `theta`.
-        names: The features' names, which `fit` takes from `Flows`. A table's are then matched
-            with `theta` by name.
+        names: The features' names, from here, a labelled `theta` or the `Flows` of a `fit`. A
+            table's are then matched with `theta` by name.
 
     Examples:
         >>> cost = jg.LinearCost([1, 10], features=lambda x, y: jnp.abs(x - y))
@@ -46,7 +46,10 @@ class LinearCost(AbstractLinearCost):
         *,
         names: Sequence[str] = (),
     ) -> None:
-        self.theta, self.names = as_floats("theta", theta), tuple(map(str, names))
+        align = Aligner()
+        align("names", Labels(names) if len(names) else None, "features")
+        self.theta = as_floats("theta", align("theta", theta, "features"))
+        self.names = tuple(map(str, names_of(align.labels("features")) or ()))
         self.features = (
             None if features is None else as_callable("features", features, "a pair of points")
         )
@@ -80,11 +83,13 @@ class LinearCost(AbstractLinearCost):
     def labels(self, axis: Literal["features", "x", "y"]) -> Labels | None:
         if axis == "features":
             return Labels(self.names) if self.names else None
-        return None if self.base is None else as_cost("base", self.base).labels(axis)
+        of_base = None if self.base is None else as_cost("base", self.base).labels(axis)
+        return super().labels(axis) or of_base
 
     def labelled(self, labels: dict[str, Labels]) -> Self:
         learns = not self.names and "features" in labels
-        return replace(self, names=labels["features"].values) if learns else self
+        cost = super().labelled(labels)
+        return replace(cost, names=labels["features"].values) if learns else cost
 
     def feature_weights(self) -> Float[Array, " p"] | None:
         return self.theta if self.features is None and self.base is None else None

@@ -2,11 +2,8 @@
 
 from typing import Any, ClassVar
 
-import equinox as eqx
 from jaxtyping import Array, Float
 
-from jaxgap._core.inputs import as_floats
-from jaxgap._core.labels import Labels
 from jaxgap._costs.quadratic import AbstractMetric
 
 
@@ -22,10 +19,9 @@ class MahalanobisCost(AbstractMetric):
     """
 
     matrix: Float[Array, "d d"]
-    coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
 
     parameter: ClassVar = "matrix"
     cone: ClassVar = "semidefinite"
 
     def __init__(self, matrix: Any) -> None:
-        self.matrix, self.coordinates = as_floats("matrix", matrix), (None, None)
+        self.matrix, self.coordinate_names = self._read(matrix, "coordinates coordinates")

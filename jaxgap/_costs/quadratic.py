@@ -1,16 +1,14 @@
 """What the three quadratic models share: they are bilinear in the points, up to u(x) + v(y)."""
 
 from functools import reduce
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._core.inputs import as_floats
-from jaxgap._core.labels import Labels
-from jaxgap._core.trees import replace
+from jaxgap._core.labels import Aligner, Labels, names_of
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._costs.distance import SquaredDistance, central
 
@@ -21,8 +19,12 @@ _WRITTEN_OUT = 8
 class AbstractQuadraticCost(AbstractLinearCost):
     """Its points are its embeddings."""
 
-    # The names of the coordinates of `x` and of `y`, if it was fitted to data frames.
-    coordinates: eqx.AbstractVar[tuple[Labels | None, Labels | None]]
+    def _read(self, values: Any, axes: str) -> tuple[Array, tuple[Labels | None, Labels | None]]:
+        """The parameters, and the names that a series or frame of them gives to each side."""
+        align = Aligner()
+        values = as_floats(self.parameter, align(self.parameter, values, axes))
+        first, last = (names_of(align.labels(axes.split()[end])) for end in (0, -1))
+        return values, (first, last)
 
     def embeddings(self, x: Array, y: Array) -> tuple[Array, Array]:
         values = self.parameters
@@ -33,13 +35,6 @@ class AbstractQuadraticCost(AbstractLinearCost):
                 f"not suit points of shape {x.shape[-1:]} and {y.shape[-1:]}."
             )
         return x, y
-
-    def labels(self, axis: Literal["features", "x", "y"]) -> Labels | None:
-        return dict(zip("xy", self.coordinates, strict=True)).get(axis)
-
-    def labelled(self, labels: dict[str, Labels]) -> Self:
-        known = tuple(self.labels(axis) or labels.get(axis) for axis in ("x", "y"))
-        return self if known == self.coordinates else replace(self, coordinates=known)
 
 
 class AbstractMetric(AbstractQuadraticCost):

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgap._core.labels import Labels
-from jaxgap._costs.base import CostLike
+from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
 from jaxgap._costs.linear import LinearCost
@@ -117,13 +117,18 @@ def _describe(part: Any, arrays: dict[str, Any]) -> Any:
         return {"array": stored(part)}
     for name, (model, fields) in _MODELS.items():
         if type(part) is model:
-            labels = {axis: part.labels(axis) for axis in ("features", "x", "y")}
             return {
                 "model": name,
                 "fields": [_describe(getattr(part, field), arrays) for field in fields],
-                "labels": {axis: list(names) for axis, names in labels.items() if names},
+                "labels": _labels(part),
             }
-    return {"own": [stored(leaf) for leaf in jax.tree.leaves(part) if _is_stored(leaf)]}
+    leaves = [stored(leaf) for leaf in jax.tree.leaves(part) if _is_stored(leaf)]
+    return {"own": leaves, "labels": _labels(part) if isinstance(part, AbstractCost) else {}}
+
+
+def _labels(cost: AbstractCost) -> dict[str, list]:
+    labels = {axis: cost.labels(axis) for axis in ("features", "x", "y")}
+    return {axis: list(names) for axis, names in labels.items() if names}
 
 
 def _is_stored(leaf: Any) -> bool:
@@ -145,14 +150,16 @@ def _build(
         return None
     if "array" in description:
         return arrays[description["array"]]
+    labels = {axis: Labels(names) for axis, names in description.get("labels", {}).items()}
     if "own" in description:
-        return _filled(path or "like", given, [arrays[key] for key in description["own"]])
+        own = _filled(path or "like", given, [arrays[key] for key in description["own"]])
+        return own.labelled(labels) if isinstance(own, AbstractCost) else own
     model, fields = _MODELS[description["model"]]
     parts = zip(description["fields"], fields, strict=True)
     cost = model(
         *(_build(part, arrays, given, f"{path}_{field}".lstrip("_")) for part, field in parts)
     )
-    return cost.labelled({axis: Labels(names) for axis, names in description["labels"].items()})
+    return cost.labelled(labels)
 
 
 def _filled(name: str, given: dict[str, Any], stored: list[np.ndarray]) -> Any:

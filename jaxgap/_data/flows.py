@@ -1,25 +1,28 @@
 """Observed tables whose features are given cell by cell."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import chex
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgap._core.double_word import DoubleWord, kept_apart
 from jaxgap._core.inputs import as_numbers, batch_shape, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.numerics import product
-from jaxgap._core.precision import Remainder, as_table, restored
+from jaxgap._core.precision import Remainder, as_table
 from jaxgap._core.status import Check
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._data.long_table import pivot
 from jaxgap._data.observation import Kind, check_cells
 from jaxgap._data.tables import CELLS, UNOBSERVED, AbstractTable, read_cells
+from jaxgap._solvers.refinement import Shift
 
 
 class Flows(AbstractTable):
@@ -35,6 +38,7 @@ class Flows(AbstractTable):
         names: The name of each feature. A cost that has names is matched with them by name.
         origins: The labels of the rows, from `from_table` or a data frame.
         destinations: Those of the columns.
+        markets: Those of the leading axis, from `from_table`.
 
     Examples:
         >>> moves = jg.Flows({"abroad": 1 - np.eye(2)}, [[40, 10], [10, 40]], kind="counts")
@@ -51,6 +55,7 @@ class Flows(AbstractTable):
     names: tuple[str, ...] = eqx.field(static=True)
     origins: Labels | None = eqx.field(static=True)
     destinations: Labels | None = eqx.field(static=True)
+    markets: Labels | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -118,7 +123,17 @@ class Flows(AbstractTable):
         """
         found = pivot(origin, destination, market, amount, features, allowed, clusters, absent)
         flows = cls(found.features, found.plan, found.allowed, kind=kind, clusters=found.clusters)
-        return replace(flows, origins=found.origins, destinations=found.destinations)
+        labels = {axis: getattr(found, axis) for axis in ("origins", "destinations", "markets")}
+        return replace(flows, **labels)
+
+    def aligner(self) -> Aligner:
+        align = super().aligner()
+        if self.markets is not None and self.batch_shape == (len(self.markets),):
+            align("the table", self.markets, "markets")
+        return align
+
+    def unlabelled(self) -> Self:
+        return replace(super().unlabelled(), markets=None)
 
     def labels(self) -> dict[str, Labels]:
         return {} if self.names == _numbered(len(self.names)) else {"features": Labels(self.names)}
@@ -150,12 +165,14 @@ class Flows(AbstractTable):
         return product(self._usable(cells), theta if order is None else theta[np.argsort(order)])
 
     def _usable(self, cells: Bool[Array, "n m"]) -> Float[Array, "n m p"]:
-        """The features, less a constant if they need its digits, and zero off these cells."""
+        """The features, less u(x) + v(y) if they need its digits, and zero off these cells."""
         chex.assert_shape(self.features, (*cells.shape, len(self.names)))
         features = self.features
         if self.remainder is not None:
-            origin = lax.stop_gradient(features[jnp.unravel_index(cells.argmax(), cells.shape)])
-            features = restored(features, origin[None, None], self.remainder)
+            words = DoubleWord(features, jnp.asarray(self.remainder.values, features.dtype))
+            words = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), kept_apart(words))
+            words = words.where(cells[None] & jnp.isfinite(words.high), jnp.inf)
+            features = jnp.moveaxis(Shift.to_minima(lax.stop_gradient(words)).reduced(words), 0, -1)
         return jnp.where(cells[:, :, None] & jnp.isfinite(features), features, 0)
 
     def _order(self, cost: AbstractCost) -> np.ndarray | None:

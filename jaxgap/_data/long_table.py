@@ -104,6 +104,7 @@ class Pivoted(NamedTuple):
     clusters: np.ndarray | None
     origins: Labels
     destinations: Labels
+    markets: Labels | None
 
 
 def _feature_columns(features: Any, align: Aligner) -> dict[str, Any]:
@@ -191,9 +192,9 @@ def pivot(
         clusters = placement.spread(
             "clusters", clusters, lambda *named: as_codes(*named)[1], permitted
         )
-    origins, destinations = (Labels(labels.tolist()) for labels in placement.labels[-2:])
+    *markets, origins, destinations = (Labels(labels.tolist()) for labels in placement.labels)
     named = dict(zip(features, tables, strict=True))
-    return Pivoted(named, plan, permitted, clusters, origins, destinations)
+    return Pivoted(named, plan, permitted, clusters, origins, destinations, *markets or [None])
 
 
 def _permitted_cells(

@@ -19,6 +19,9 @@ from jaxgap._solvers.layouts.base import AbstractLayout, Cells
 from jaxgap._solvers.layouts.cell_list import CellList
 from jaxgap._solvers.layouts.grid import Grid
 
+# The share of the mass by which a solver's total may differ from the observed one.
+_STRAY = 1e-3
+
 Kind = Literal["counts", "amounts"]
 # An axis of the cells; or each cell's label, from zero, with the number of labels.
 Effect = int | tuple[Int[Array, "*cells"], int]
@@ -102,7 +105,10 @@ class AbstractObservation(eqx.Module):
 
     @abc.abstractmethod
     def solve(self, costs: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
-        """The amounts of a feasible decision of least cost. A forbidden cell costs `inf`."""
+        """The amounts of a feasible decision of least cost, with the observed sums of `effects`.
+
+        A forbidden cell costs `inf`.
+        """
 
     def effects(self) -> tuple[Effect, ...]:
         """The groups of cells whose sums every feasible decision keeps.
@@ -178,7 +184,10 @@ class AbstractObservation(eqx.Module):
         costs = jnp.where(self.open_cells(), self.costs(cost), jnp.inf)
         best = self.solve(costs).astype(self.mass().dtype)
         valid = (costs > -jnp.inf).all() & jnp.isfinite(best).all()
-        status = jnp.where(valid, Status.OK, Status.INVALID_INPUT).astype("int32")
+        # Any effect implies that the total is kept.
+        strays = bool(self.effects()) & (jnp.abs(best.sum() - self.mass()) > _STRAY * self.mass())
+        status = jnp.where(strays, Status.NOT_CONVERGED, Status.OK)
+        status = jnp.where(valid, status, Status.INVALID_INPUT).astype("int32")
         return Optimum(jnp.where(valid, best, 0), self.cold_start(), status)
 
     def excess(self, cost: AbstractCost, optimum: Optimum) -> Float[Array, ""]:

@@ -83,13 +83,13 @@ class Pairs(AbstractPoints):
         numpy: Any = jnp if is_traced(groups) else np
         sizes = [len(group.x) for group in groups]
 
-        def join(arrays: list, axes: int) -> Array:
+        def join(arrays: list, axes: int) -> Any:
             padded = []
             for array, size in zip(arrays, sizes, strict=True):
                 array = np.ones((size,) * axes, bool) if array is None else numpy.asarray(array)
                 widths = [(0, max(sizes) - size)] * axes + [(0, 0)] * (array.ndim - axes)
                 padded.append(numpy.pad(array, widths))
-            return jnp.asarray(numpy.stack(padded))
+            return numpy.stack(padded)
 
         fields, remainders, coordinates = {}, [], []
         for side, name in enumerate("xy"):
@@ -103,6 +103,7 @@ class Pairs(AbstractPoints):
         restricted = any(group.allowed is not None for group in groups)
         fields["mask"] = join([group.mask for group in groups], 1) if masked else None
         fields["allowed"] = join([group.allowed for group in groups], 2) if restricted else None
+        fields = jax.tree.map(jnp.asarray, fields)
         return replace(groups[0], **fields, remainders=(*remainders,), coordinates=(*coordinates,))
 
     def _arranged(self, side: int, names: Labels | None, numpy: Any) -> list[Any]:

@@ -91,7 +91,7 @@ def fit(
     """
     task = Task.of(cost, observed, epsilon, weights, loss, normalization, bounds, ambiguity)
     controls = Controls(optimizer, batch_size, key, max_steps, progress)
-    found, checks = run_task(_fit, task, Penalty.of(l1, ridge), controls)
+    found, checks = run_task(_fit, task, Penalty.of(l1, ridge, task.cost), controls)
     found = replace(found, cost=found.cost.unwrapped())
     found = raise_on_failure(found, checks) if throw else found
     return replace(found, history=recorded(found.history, found.steps))
@@ -151,10 +151,8 @@ def fit_path(
         >>> print(jg.fit_path(jg.LinearCost([0]), moves, l1=[0.5, 0.2, 0.0]).cost.theta.round(2).T)
         [[0.   0.41 1.39]]
     """
-    task, penalties = (
-        Task.of(cost, observed, epsilon, weights, loss, bounds=bounds),
-        Penalty.of(l1, ridge),
-    )
+    task = Task.of(cost, observed, epsilon, weights, loss, bounds=bounds)
+    penalties = Penalty.of(l1, ridge, task.cost, "strengths")
     if not task.is_linear:
         raise ValueError("`fit_path` needs a model that is linear in its parameters.")
     lengths = {len(strengths) for strengths in jax.tree.leaves(penalties) if strengths.ndim}

@@ -11,6 +11,7 @@ from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import broadcast, over_axes
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_mask, batch_shape
+from jaxgap._core.labels import labels_of
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, nan_unless_ok, status_of
@@ -33,7 +34,12 @@ def predict_plan(
         raise ValueError("An observation holds both sides: leave out `y`.")
     places = x if is_observed else Flows(x, UNOBSERVED) if y is None else Coupling(x, y, UNOBSERVED)
     align = places.aligner()
-    a, b = as_margin("a", align("a", a, "origins")), as_margin("b", align("b", b, "destinations"))
+
+    def margin(name: str, weights: Any, axis: str) -> DoubleWord | None:
+        axes = f"markets {axis}" if len(labels_of(weights)) == 2 else axis
+        return as_margin(name, align(name, weights, axes))
+
+    a, b = margin("a", a, "origins"), margin("b", b, "destinations")
     allowed = as_mask("allowed", align("allowed", allowed, CELLS))
     core = _observed_plans if is_observed else _plans
     return in_enough_precision(core, cost, places.unlabelled(), a, b, epsilon, allowed)

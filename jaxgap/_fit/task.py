@@ -16,6 +16,7 @@ from jaxgap._ambiguity.base import AmbiguitySet, worst_cases
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import without_explicit_axes
 from jaxgap._core.inputs import as_floats
+from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
@@ -50,8 +51,9 @@ class Penalty(NamedTuple):
     ridge: Array | None = None
 
     @staticmethod
-    def of(l1: Any, ridge: Any) -> "Penalty":
-        strengths = {"l1": l1, "ridge": ridge}
+    def of(l1: Any, ridge: Any, cost: AbstractCost, leading: str = "") -> "Penalty":
+        given = {"l1": l1, "ridge": ridge}
+        strengths = {name: by_name(name, s, cost, leading) for name, s in given.items()}
         arrays = (None if s is None else as_floats(name, s) for name, s in strengths.items())
         return refuse_derivatives(Penalty(*arrays), _NO_DERIVATIVE)
 
@@ -106,6 +108,8 @@ class Task(eqx.Module):
     ) -> "Task":
         check_observation(observed)
         model: AbstractCost = as_parameters(as_cost("cost", as_parameters(cost)))
+        if isinstance(model, AbstractLinearCost):
+            model = model.with_parameters(as_floats(model.parameter, model.parameters))
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
             raise ValueError("`cost` holds no float arrays, so there is nothing to fit.")
         if ambiguity is not None and not isinstance(ambiguity, AmbiguitySet):
@@ -114,7 +118,9 @@ class Task(eqx.Module):
             )
         model, epsilon = model.labelled(observed.labels()), as_one_epsilon(epsilon)
         data = observed.unlabelled(), as_weights(weights, observed)
-        bounds = as_data("bounds", tuple(bounds) if isinstance(bounds, list) else bounds)
+        if isinstance(bounds, list | tuple):
+            bounds = tuple(by_name("bounds", end, model) for end in bounds)
+        bounds = as_data("bounds", bounds)
         if not isinstance(normalization, str):
             normalization = tuple(np.atleast_1d(normalization).tolist())
         name = _choose_loss(observed, epsilon, loss)
@@ -186,6 +192,21 @@ class Task(eqx.Module):
         entry = np.zeros(shape)
         entry[tuple(index)] = 1
         return (entry + entry.T) / 2 if self.cost.cone == "semidefinite" else entry
+
+
+def by_name(name: str, values: Any, cost: AbstractCost, leading: str = "") -> Any:
+    """`values`, one a parameter, in the order of the model's names if they have labels."""
+    if not isinstance(cost, AbstractLinearCost) or cost.parameters.ndim not in (1, 2):
+        return values
+    if cost.parameters.ndim == 1:
+        own = cost.labels("features") or cost.labels("x") or Labels(cost.parameter_names())
+        axes = {"parameters": own}
+    else:
+        axes = {"rows": cost.labels("x"), "columns": cost.labels("y")}
+    align = Aligner()
+    for axis, labels in axes.items():
+        align("the cost", labels, axis)
+    return align(name, values, " ".join([leading, *axes]))
 
 
 def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str | None) -> Any:

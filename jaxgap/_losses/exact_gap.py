@@ -25,7 +25,10 @@ _BAD_COST = (
     "The cost is NaN, -inf, or infinite where mass was observed. Look for NaN or overflow in the "
     "cost model."
 )
-_STALLED = "The exact solver failed on these costs. Rescale them, or use float64."
+_STALLED = (
+    "The exact solver failed. A `solve` of your own must keep the observed sums of its `effects`. "
+    "Otherwise rescale the costs, or use float64."
+)
 _NO_DERIVATIVE = "The exact gap of this observation has no derivative in its amounts."
 _NEGATIVE = "The observation beats what `solve` found: it is infeasible, or `solve` is not exact."
 

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxgap._core.broadcast import broadcast
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import Motion
-from jaxgap._core.inputs import as_floats, as_numbers
+from jaxgap._core.inputs import as_double_word, as_floats, as_numbers
 from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import finite, highest
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
@@ -20,6 +21,7 @@ from jaxgap._core.sweep import sweep
 from jaxgap._core.ties import win_ties
 from jaxgap._losses.gap import make_gap_loss
 from jaxgap._losses.regularizers import READY_MADE, Regularizer, Scores
+from jaxgap._solvers.refinement import Shift
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-4
@@ -77,8 +79,9 @@ def fenchel_young_loss(
             f"`regularizer` must be a `Regularizer` or one of {list(READY_MADE)}, not "
             f"{regularizer!r}."
         )
-    scores, observed = as_floats("scores", scores), as_numbers("observed", observed)
+    scores, observed = as_numbers("scores", scores), as_numbers("observed", observed)
     _check_shapes(scores, observed, READY_MADE[regularizer].axes)
+    scores = _without_offsets(as_double_word("scores", scores), READY_MADE[regularizer].axes)
     if isinstance(observed, np.ndarray) and observed.ndim < scores.ndim:
         observed = observed.astype("int64").clip(-1, scores.shape[-1])  # 32 bits would wrap it.
     losses, checks = _named_losses(regularizer, scores, observed)
@@ -104,7 +107,24 @@ def _inner_product(scores: Array, z: Array) -> Array:
     return jnp.sum(jnp.where((scores == -jnp.inf) & (z == 0), 0, scores) * z)
 
 
-def _check_shapes(scores: Array, observed: Any, axes: int) -> None:
+def _without_offsets(scores: DoubleWord, axes: int) -> Array:
+    """Rounded only once the levels of their lines, which change no loss, are taken off."""
+    return scores.high if scores.low is None else _levelled(scores.negated(), axes)
+
+
+@jax.jit(static_argnums=1)
+def _levelled(costs: DoubleWord, axes: int) -> Array:
+    if axes == 1:
+        return -costs.minus(DoubleWord(finite(costs.high.min(-1, keepdims=True))))
+    reduced = Shift.to_minima(costs).reduced(costs)
+    # The level of a sentinel would swamp the other scores.
+    sizes = (
+        jnp.log1p(jnp.abs(finite(c))).sum((-2, -1), keepdims=True) for c in (reduced, costs.high)
+    )
+    return -jnp.where(jnp.less(*sizes), reduced, costs.high)
+
+
+def _check_shapes(scores: Any, observed: Any, axes: int) -> None:
     if scores.ndim < axes or len(set(scores.shape[-axes:])) > 1 or scores.shape[-1] == 0:
         needed = "(..., classes)" if axes == 1 else "(..., n, n)"
         raise ValueError(f"`scores` has shape {scores.shape}, but needs {needed}.")

@@ -137,7 +137,8 @@ def relative_gap(
 def as_weights(weights: Any, observed: AbstractObservation) -> Float[Array, "*batch"] | None:
     if math.prod(observed.batch_shape) == 0:
         raise ValueError(f"`observed` is empty: its leading axes are {observed.batch_shape}.")
-    weights = None if weights is None else as_floats("weights", weights)
+    if weights is not None:
+        weights = as_floats("weights", observed.aligner()("weights", weights, "markets"))
     if weights is not None and weights.shape != observed.batch_shape:
         raise ValueError(
             f"`weights` has shape {weights.shape}, but the observations have leading shape "
