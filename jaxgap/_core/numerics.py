@@ -1,13 +1,15 @@
 """Arithmetic that stays finite and keeps its digits."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, DTypeLike, Float, Int
+
+_WRITTEN_OUT = 8
 
 
 def finite(values: Array) -> Array:
@@ -53,6 +55,13 @@ def contract(subscripts: str, *operands: Array) -> Array:
     # XLA's CPU back end would fuse the product with its neighbours, and run three times slower.
     operands = lax.optimization_barrier(operands)
     return lax.optimization_barrier(at_full_precision(partial(jnp.einsum, subscripts), *operands))
+
+
+def thin_sum(terms: Array) -> Array:
+    """Over the last axis. Written out, a short sum fuses with its neighbours and is far quicker."""
+    if not 0 < terms.shape[-1] <= _WRITTEN_OUT:
+        return terms.sum(-1)
+    return reduce(jnp.add, jnp.unstack(terms, axis=-1))
 
 
 def reciprocal(values: Array) -> Array:

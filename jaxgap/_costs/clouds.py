@@ -140,11 +140,12 @@ class Clouds(NamedTuple):
         if distance is None:
             means = cost.pairwise(self.x[:: -(-len(self.x) // _SAMPLED_ROWS)], self.y).mean(0)
         else:
+            distance = distance if self.partners is None else distance.overlaid(self.partners)
             left, right = distance.factors()
             means = jnp.sum(right * left.mean(0)[None], axis=1)
         start = None if init is None else init + finite(means)
         if _is_stored(distance, len(self.x)):
-            costs = self.costs(cost, None)
+            costs = self.costs(cost, None) if distance is None else distance.matrix(self.partners)
             costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
             found = match(DoubleWord(costs), mask, mask, start)
         else:

@@ -16,14 +16,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.loops import cond, while_loop
-from jaxgap._core.numerics import divide, product
+from jaxgap._core.numerics import divide, product, thin_sum
 from jaxgap._costs.base import AbstractCost
 
 _SAMPLED_ROWS = 8
 # A distance under this many roundings of the longest is blurred by a product.
-_BLURRED = 1e4
+_BLURRED = 2048
 # Clusters are sought up to this number, and must be this many times smaller than the cloud.
 _MOST_CLUSTERS, _TIGHT = 16, 64
+# A squared displacement is usual if the mean is within this factor of it.
+_USUAL = 64
 
 
 class Partners(NamedTuple):
@@ -59,8 +61,8 @@ class SquaredDistance(NamedTuple):
 
     def factors(self) -> tuple[Float[Array, "n l"], Float[Array, "m l"]]:
         """Two thin matrices whose product is the matrix of costs."""
-        x_norms = jnp.sum(self.weighed_x * self.x, axis=1, keepdims=True) / 2
-        y_norms = jnp.sum(self.weighed_y * self.y, axis=1, keepdims=True) / 2
+        x_norms = thin_sum(self.weighed_x * self.x)[:, None] / 2
+        y_norms = thin_sum(self.weighed_y * self.y)[:, None] / 2
         left = jnp.hstack([-self.weighed_x, x_norms, jnp.ones_like(x_norms)])
         return left, jnp.hstack([self.y, jnp.ones_like(y_norms), y_norms])
 
@@ -79,6 +81,24 @@ class SquaredDistance(NamedTuple):
         return cond(
             unvmap_any(self._is_crowded()), from_differences, lambda: product(left, right.T)
         )
+
+    def overlaid(self, partners: Partners) -> "SquaredDistance":
+        """With `x` moved by its mean displacement, from where a solver starts best.
+
+        Not if outliers or far clusters set that mean, since the move would cost digits.
+        """
+        plain, weighed = self._moves(partners)
+        squares = jnp.abs(thin_sum(plain * weighed))
+        usual = jnp.mean(squares * _USUAL > squares.mean(), dtype=squares.dtype) > 0.75
+        x, weighed_x = (
+            side + jnp.where(usual, move.mean(0, keepdims=True), 0)
+            for side, move in ((self.x, plain), (self.weighed_x, weighed))
+        )
+        return self._replace(x=x, weighed_x=weighed_x)
+
+    def _moves(self, partners: Partners) -> tuple[Array, Array]:
+        rows = partners.of_rows
+        return lax.stop_gradient((self.y[rows] - self.x, self.weighed_y[rows] - self.weighed_x))
 
     def row_loader(self) -> Callable[[Array], Float[Array, " m"]]:
         """Written out, so that a row of a thin distance is one vectorised pass."""
@@ -106,8 +126,8 @@ class SquaredDistance(NamedTuple):
         left, right = lax.stop_gradient(within).factors()
         sample = jnp.abs(product(left, right.T))
         blurred = sample < _BLURRED * jnp.finfo(sample.dtype).eps * sample.max()
-        # Each sampled point is also at zero from itself.
-        return blurred.sum() > len(sample)
+        # Each sampled point is at zero from itself, and a few close pairs are only chance.
+        return 2 * blurred.sum() >= 3 * len(sample)
 
     def _shifts(self, partners: Partners | None) -> tuple[Array, Array, Array, Array]:
         """What moves each cluster of `x` onto its partners: plain, weighed, and by column.
@@ -118,11 +138,10 @@ class SquaredDistance(NamedTuple):
         if partners is None:
             still = jnp.zeros_like(self.x)
             return still, still, jnp.zeros_like(self.y), jnp.zeros((1, 1), bool)
-        moves = self.y[partners.of_rows] - self.x, self.weighed_y[partners.of_rows] - self.weighed_x
-        plain, weighed = lax.stop_gradient(moves)
+        plain, weighed = moves = self._moves(partners)
 
         def square(plain: Array, weighed: Array) -> Array:
-            return jnp.abs(jnp.sum(plain * weighed, axis=1))
+            return jnp.abs(thin_sum(plain * weighed))
 
         def add_leader(state: tuple) -> tuple:
             leaders, distances, count = state
@@ -168,4 +187,4 @@ def _balance(left: Float[Array, " k"], right: Float[Array, " k"]) -> Float[Array
 def central(points: Float[Array, "n d"]) -> Int32[Array, ""]:
     """The point nearest to the mean. Unlike the mean, it lies in a cluster, and is no outlier."""
     apart = jnp.abs(points - points.mean(0, keepdims=True))
-    return jnp.argmin(divide(apart, apart.mean(0, keepdims=True)).sum(1))
+    return jnp.argmin(thin_sum(divide(apart, apart.mean(0, keepdims=True))))

@@ -1,6 +1,5 @@
 """What the three quadratic models share: they are bilinear in the points, up to u(x) + v(y)."""
 
-from functools import reduce
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -9,11 +8,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.labels import Aligner, Labels, names_of
+from jaxgap._core.numerics import thin_sum
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._costs.distance import SquaredDistance, central
-
-# Written out, a sum this short fuses with its neighbours. As a reduction it is slow on jax 0.10.
-_WRITTEN_OUT = 8
 
 
 class AbstractQuadraticCost(AbstractLinearCost):
@@ -44,8 +41,7 @@ class AbstractMetric(AbstractQuadraticCost):
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
         x, y = self.embeddings(as_floats("x", x), as_floats("y", y))
-        terms = (self.weigh(x - y) * (x - y)).ravel()
-        return (reduce(jnp.add, terms) if 0 < len(terms) <= _WRITTEN_OUT else jnp.sum(terms)) / 2
+        return thin_sum((self.weigh(x - y) * (x - y)).ravel()) / 2
 
     def pairwise(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
         origin = lax.stop_gradient(y[central(y)])[None]

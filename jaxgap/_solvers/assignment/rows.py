@@ -10,9 +10,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import fold_range
+from jaxgap._core.sweep import stored
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.match import Matched, real_first
-from jaxgap._solvers.assignment.passes import Job, in_passes
+from jaxgap._solvers.assignment.passes import Job, once_then_in_passes
 from jaxgap._solvers.assignment.problem import INT, Problem, Solutions
 from jaxgap._solvers.assignment.solve import solve
 from jaxgap._solvers.refinement import Shift
@@ -38,26 +39,23 @@ def match_rows(
     count = size if mask is None else mask.sum(dtype=INT)
     queue = real_first(is_real, width)
 
-    def padded_row(shift: Shift, is_first: ArrayLike, row: Array) -> Array:
+    def padded_row(shift: Shift | None, row: Array) -> Array:
         def compute(*_: Array) -> Array:
             costs = widen(load_row(jnp.minimum(row, size - 1)), np.inf)
+            if shift is not None:
+                own = jax.tree.map(lambda part: simd.get(part, row), shift.rows)
+                costs = DoubleWord(stored(costs)).minus(own.plus(shift.columns))
             return costs if mask is None else jnp.where(is_real, costs, np.inf)
-
-        def reduce(_: Array, costs: Array) -> Array:
-            own = jax.tree.map(lambda part: simd.get(part, row), shift.rows)
-            return DoubleWord(costs).minus(own.plus(shift.columns))
 
         # A loop of one turn makes XLA compute the row once. Copies of the computation could round
         # differently, and the search compares their results for equality.
-        costs = fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
-        return fold_range(jnp.logical_not(is_first).astype(INT), reduce, costs)
+        return fold_range((row >= 0).astype(INT), compute, jnp.zeros(width, dtype))
 
     def solve_shifted(shift: Shift | None, is_first: ArrayLike) -> Solutions:
-        assert shift is not None
         start = None if init is None else jnp.where(is_first, widen(init.astype(dtype), 0), np.nan)
         problem = Problem(
             lanes=simd.lanes(width, dtype),
-            load_row=partial(padded_row, shift, is_first),
+            load_row=partial(padded_row, shift),
             entry=simd.entry,
             queued=lambda place: simd.get(queue, place),
             shape=(size, size),
@@ -69,5 +67,5 @@ def match_rows(
         )
         return solve(problem)
 
-    found = in_passes(Job(solve_shifted, size, is_real, dtype, np.inf))
+    found = once_then_in_passes(Job(solve_shifted, size, is_real, dtype, np.inf))
     return Matched.of(found._replace(column_duals=found.column_duals[:size]))

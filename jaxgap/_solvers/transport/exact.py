@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxgap._core.batching import map_problems
@@ -29,6 +30,8 @@ MARGIN_ROUNDINGS = 8
 _DUALITY_ROUNDINGS = 64
 # Prices stay this far below the largest float.
 _HEADROOM = 256
+# A CPU prepares and checks this many cells of small problems at once.
+_BLOCK_CELLS = 2**16
 
 
 class ExactPlan(NamedTuple):
@@ -60,7 +63,8 @@ def exact_plan(
     dtype = jnp.result_type(cost.high, a.high, b.high)
     rounding = max(np.finfo(side.high.dtype).eps for side in (a, b))
     problem = jax.tree.map(lambda part: jnp.asarray(part, dtype), (cost, a, b, detail))
-    return map_problems(partial(_solve, float(rounding)), problem, 0)
+    together = _BLOCK_CELLS // cost.high.size
+    return map_problems(partial(_solve, float(rounding)), problem, 0, together)
 
 
 def _solve(
@@ -73,8 +77,8 @@ def _solve(
         return cost.where((a.high > 0)[:, None] & (b.high > 0)[None], np.inf)
 
     def solve(shift: Shift, is_first: Array) -> Pass:
-        unshifted = is_first & (cost.low is None)
-        reduced = cond(unshifted, lambda: live().high, lambda: shift.reduced(live()))
+        shifted = unvmap_any(~is_first) | (cost.low is not None)
+        reduced = cond(shifted, lambda: shift.reduced(live()), lambda: live().high)
         by_simplex = partial(_by_simplex, reduced, masses, ~is_first)
         if n != m or n < ASSIGNMENT_SIZE:
             basis, u, v = by_simplex()
@@ -98,8 +102,8 @@ def _solve(
         return u, _best_duals(cost.high.T, v, u, b.high > 0, a.high >= 0)
 
     known = duals.rows.high, duals.columns.high
-    full = (a.high > 0).all() & (b.high > 0).all()
-    u, v = cond(full, lambda: known, lambda: price_the_empty(*known))
+    has_empty = unvmap_any(~((a.high > 0).all() & (b.high > 0).all()))
+    u, v = cond(has_empty, lambda: price_the_empty(*known), lambda: known)
     return ExactPlan(plan, u, v, basis.status)
 
 
@@ -163,15 +167,17 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
         slack = finite(cost - u[:, None] - v[None])
         # Any price will do that rounding does not hide, even with no slack anywhere.
         level = (abs(u).max() + abs(v).max()) / 1024 + 1024 * info.tiny
-        unpaid = jnp.where(slack > 0, slack, np.inf).min() / simplex.PRICE_GROWTH
-        price = jnp.where(safe, unpaid, slack.mean())
+        least = cond(
+            unvmap_any(safe), lambda: jnp.where(slack > 0, slack, np.inf).min(), lambda: level
+        )
+        price = jnp.where(safe, least / simplex.PRICE_GROWTH, slack.mean())
         price = jnp.where((price > 0) & (price < np.inf), price, level)
         enough, highest = (slack.max() + level) * (n + m), info.max / _HEADROOM
         price, ceiling = jnp.minimum(price, highest), jnp.minimum(enough, highest)
         network = simplex.Network(
             padded, masses.mass, masses.allowance, _by_node(u, v), price, ceiling
         )
-        tree, status = simd.as_one_function(simplex.solve, network)
+        tree, status = map_problems(partial(simd.as_one_function, simplex.solve), (network,), 0)
         flow = jnp.where(tree.parent == tree.root, 0, tree.flow.high)
         paid, earned = flow * finite(tree.cost), mass * tree.dual
         size = abs(earned).sum()

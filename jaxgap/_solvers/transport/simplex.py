@@ -31,6 +31,8 @@ PRICE_GROWTH = 4
 MAX_PIVOTS_PER_NODE = 2000
 # A round that takes longer than this is going in circles on rounding errors.
 USUAL_PIVOTS_PER_NODE = 100
+# The best arc of two rows saves more in pivots than the rows cost to scan.
+_ROWS_A_PIVOT = 2
 
 MOVING, SHEDDING, CLOSING, DONE = (INT(stage) for stage in range(4))
 
@@ -136,21 +138,26 @@ def _descend(network: Network, tree: Tree, now: _Round, tolls: Array) -> tuple[T
     rounding = eps * simd.total(network.mass.high * abs(tree.dual))
 
     def improving_arc(tree: Tree, last_row: Array, least: Array) -> tuple:
-        """Scan rows in turn until one has an arc that pays over `least`, for one round at most."""
+        """Scan rows in turn, for one round at most, until some arc pays over `least`."""
 
-        def pays(arc: Arc) -> Bool[Array, ""]:
+        def gain(arc: Arc) -> Float[Array, ""]:
             u, v = get(tree.dual, arc.row), get(tree.dual, arc.column)
             depth = (get(tree.depth, arc.row) + get(tree.depth, arc.column)).astype(real)
             noise = eps * (abs(u) + abs(v)) * (1 + jnp.sqrt(depth) / 2)
-            return u - (arc.cost - v) > noise + least
+            return (u - (arc.cost - v)) - (noise + least)
 
         def scan(state: tuple) -> tuple:
-            scanned, row, *_ = state
+            scanned, row, best, most = state
             row = jnp.where(row + 1 < rows, row + 1, INT(0))
             costs = get(network.cost, row)
             column = simd.most_negative((costs - tree.dual[:width]) - get(tree.dual, width + row))
             arc = Arc(width + row, column, get(costs, column))
-            return scanned + 1, row, arc, pays(arc)
+            better = (paid := gain(arc)) > most
+            return (
+                scanned + 1,
+                row,
+                *jax.tree.map(partial(jnp.where, better), (arc, paid), (best, most)),
+            )
 
         def to_root(turn: Array, state: tuple) -> tuple:
             # The turn is zero. Unless this depends on it, XLA computes it for every pivot.
@@ -158,11 +165,16 @@ def _descend(network: Network, tree: Tree, now: _Round, tolls: Array) -> tuple[T
             node = simd.most_negative(jnp.where(is_open, tolls - tree.dual, 1))
             ends = jnp.where(node < width, root, node), jnp.where(node < width, node, root)
             arc = Arc(*ends, get(tolls, node))
-            return *state[:2], arc, get(is_open, node) & pays(arc)
+            return *state[:2], arc, jnp.where(get(is_open, node) & (gain(arc) > 0), gain(arc), 0)
 
-        state: tuple = (INT(0), last_row, Arc(root, root, jnp.zeros_like(least)), np.False_)
+        state: tuple = (INT(0), last_row, Arc(root, root, jnp.zeros_like(least)), real(0))
         state = fold_range((now.stage == SHEDDING).astype(INT), to_root, state)
-        return while_loop(lambda state: (state[0] < rows) & ~state[-1], scan, state)[1:]
+
+        def goes_on(state: tuple) -> Array:
+            return (state[0] < rows) & ((state[0] < _ROWS_A_PIVOT) | (state[-1] <= 0))
+
+        _, row, arc, most = while_loop(goes_on, scan, state)
+        return row, arc, most > 0
 
     def step(state: tuple) -> tuple:
         tree, trail, last_row, pivots_left, _ = state
