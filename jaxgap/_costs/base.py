@@ -101,6 +101,7 @@ class AbstractLinearCost(AbstractCost):
         parameter: The name of that field. `fit` changes nothing else.
         cone: Where the parameters must stay: `"free"`, `"non_negative"`, or `"semidefinite"` for a
             symmetric matrix.
+        isotropic: Whether its `embeddings` are in one unit, in which they should be shrunk alike.
 
     Examples:
         >>> class Manhattan(jg.AbstractLinearCost):
@@ -115,6 +116,7 @@ class AbstractLinearCost(AbstractCost):
 
     parameter: AbstractClassVar[str]
     cone: ClassVar[Cone] = "free"
+    isotropic: ClassVar[bool] = False
 
     @property
     def parameters(self) -> Float[Array, "..."]:

@@ -1,6 +1,7 @@
 """The interface of observations."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -156,6 +157,14 @@ class AbstractObservation(eqx.Module):
     def sample(self, size: int) -> Self:
         """About `size` rows of it, where that is a fair sample; otherwise all of it."""
         return self
+
+    def size(self) -> int | None:
+        """The number of pairs, padding included, of a matching that has a `subset`."""
+        return None
+
+    def subset(self, keeps: Callable[[Int[Array, " n"]], Bool[Array, " n"]]) -> Self:
+        """In the same shape, only the pairs whose rank among the real ones this `keeps`."""
+        raise NotImplementedError
 
     def without_outliers(self) -> Self:
         """A copy whose far outliers are pulled in, from which a fit takes its units."""

@@ -1,6 +1,6 @@
 """Observed one-to-one matchings."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -152,6 +152,13 @@ class Pairs(AbstractPoints):
         allowed = None if self.allowed is None else self.allowed[kept[:, None], kept[None]]
         rows = jax.tree.map(lambda part: part[kept], replace(self, allowed=None))
         return replace(rows, mask=wanted < ranks[-1], allowed=allowed)
+
+    def size(self) -> int:
+        return self.x.shape[-2]
+
+    def subset(self, keeps: Callable[[Int32[Array, " n"]], Bool[Array, " n"]]) -> Self:
+        real = self.margins()[0] > 0
+        return replace(self, mask=real & keeps(jnp.cumsum(real, dtype="int32") - 1))
 
     def swaps(self, cost: AbstractCost, size: int) -> tuple[Array, Array]:
         sample = self.sample(size)

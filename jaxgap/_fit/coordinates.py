@@ -118,6 +118,18 @@ class LinearCoordinates(AbstractCoordinates):
     def model(self, parameters: Array) -> AbstractLinearCost:
         return self.template.with_parameters(parameters)
 
+    def is_homogeneous(self) -> Bool[Array, ""]:
+        """Whether only the direction of the parameters matters, as it does without a base."""
+        return ~self.anchored & (self.design.cancelling == 0).all()
+
+    def point_along(self, parameters: Array, otherwise: Array) -> Array:
+        """The feasible point in the direction of these parameters, if there is one."""
+        point = self.whitening.point_of(parameters)
+        point = divide(point, jnp.abs(point).max())
+        factor = divide(self.region.level, jnp.sum(self.region.normal * point))
+        exists = self.is_homogeneous() & (factor > 0) & jnp.isfinite(otherwise).all()
+        return jnp.where(exists, factor * point, otherwise)
+
     def projection(self) -> Region:
         return self.region
 

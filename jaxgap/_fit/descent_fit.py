@@ -1,13 +1,14 @@
 """Fit by the objective's gradients, which suits any model, loss, penalty and ambiguity set."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.numerics import divide
@@ -57,6 +58,22 @@ class DescentFit(eqx.Module):
         self, start: PyTree, penalty: Penalty, controls: Controls
     ) -> tuple[Fit, list[Check], PyTree]:
         """The fit, its checks, and where a similar fit might start. Never raises on values."""
+        run, stops = self.descend(start, penalty, controls)
+        return *self.conclude(run, stops, penalty, controls), run.params
+
+    @property
+    def linear(self) -> LinearCoordinates:
+        """The coordinates, for a caller who knows that the model is linear."""
+        return cast(LinearCoordinates, self.objective.coordinates)
+
+    def descend(
+        self,
+        start: PyTree,
+        penalty: Penalty,
+        controls: Controls,
+        budget: ArrayLike | None = None,
+        duals: Array | None = None,
+    ) -> tuple[Descent, list[Check]]:
         task, objective = self.task, replace(self.objective, penalty=penalty)
         if task.loss == "exact" and not task.is_linear and not penalty.is_absent():
             raise ValueError(
@@ -72,10 +89,21 @@ class DescentFit(eqx.Module):
         may_reach_zero = task.loss == "exact" and task.is_linear and penalty.is_absent()
         if may_reach_zero and whole and controls.optimizer is None and start.size > _FEW_PARAMETERS:
             solver = PolyakOpening(solver)
-        duals = self.duals if whole else None
-        run, stops = descend(problem, solver, start, duals, controls.max_steps, controls.progress)
+        duals = (self.duals if duals is None else duals) if whole else None
+        return descend(problem, solver, start, duals, controls.max_steps, controls.progress, budget)
+
+    def conclude(
+        self,
+        run: Descent,
+        stops: list[Check],
+        penalty: Penalty,
+        controls: Controls,
+        shrinkage: ArrayLike = 0.0,
+    ) -> tuple[Fit, list[Check]]:
+        whole = minibatches(self.sample, controls.batch_size, controls.key)[0] is None
+        objective = replace(self.objective, penalty=penalty)
         # The loop's first check, of its start, gives way to one that speaks of costs.
-        return *_conclude(self, objective, run, stops[1:], whole), run.params
+        return _conclude(self, objective, run, stops[1:], whole, shrinkage)
 
 
 @eqx.filter_jit
@@ -99,7 +127,12 @@ def prepare_descent(task: Task, obstacles: list[Check]) -> DescentFit:
 
 @eqx.filter_jit
 def _conclude(
-    stage: DescentFit, objective: Objective, run: Descent, stops: list[Check], whole: bool
+    stage: DescentFit,
+    objective: Objective,
+    run: Descent,
+    stops: list[Check],
+    whole: bool,
+    shrinkage: ArrayLike,
 ) -> tuple[Fit, list[Check]]:
     task, coordinates, penalty = stage.task, objective.coordinates, objective.penalty
     parameters, value, extras = coordinates.final(run.params), run.value, coordinates.description()
@@ -124,7 +157,9 @@ def _conclude(
                 factor * value,
                 factor * history,
             )
-        checks, extras["relative_gap"] = [*checks, verdicts[0], *stops, verdicts[1]], relative
+        # An estimate breaks the minimiser's ties, and on its own needs no convergence.
+        tied, stops = _unless(shrinkage > 0, verdicts[:1]), _unless(shrinkage == 1, stops)  # pyright: ignore[reportOperatorIssue]
+        checks, extras["relative_gap"] = [*checks, *tied, *stops, verdicts[1]], relative
     else:
         checks += [*_judge_smooth(stage, objective, value), *stops]
     status = pooled_status(checks)
@@ -133,6 +168,10 @@ def _conclude(
         objective.loss.reported(history),
     )
     return Fit(cost, loss, status, history, run.steps, loss_name=task.loss, **extras), checks
+
+
+def _unless(excused: ArrayLike, checks: Iterable[Check]) -> list[Check]:
+    return [replace(check, failed=check.failed & ~jnp.asarray(excused)) for check in checks]
 
 
 def _with_exact_zeros(

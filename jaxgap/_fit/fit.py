@@ -1,5 +1,6 @@
 """`fit` and `fit_path`: learn a cost from observed transport."""
 
+from numbers import Real
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
+from jaxgap._fit.shrunk_fit import fit_shrunk
 from jaxgap._fit.task import Controls, Loss, Normalization, Penalty, Task, run_task
 from jaxgap._optimize.descent import recorded
 
@@ -27,6 +29,7 @@ def fit(
     *,
     weights: Any = None,
     loss: Loss | None = None,
+    shrinkage: float | None = None,
     l1: Any = None,
     ridge: Any = None,
     normalization: Normalization = "chance",
@@ -46,7 +49,10 @@ def fit(
     semidefinite. Any other model has all its float arrays learned, from their given values, by the
     `relative_gap`.
 
-    Noisy data need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
+    On `Pairs`, a linear model is shrunk towards a statistical estimate as far as cross-validation
+    finds best: not at all for optimal matches, and wholly for very noisy ones.
+
+    Standard errors need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
     Newton's method until the fitted means of its features match the observed ones. Features that
     the data cannot tell apart, and estimates that run to infinity, are failures that name them.
 
@@ -59,6 +65,9 @@ def fit(
         loss: With `epsilon > 0`, `"entropic"` for the entropic gap or `"swap"` for the logistic
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
             default is `"swap"` for `Pairs` that have several groups or `allowed`.
+        shrinkage: The share of the statistical estimate, from 0 for the gap's bare minimiser to 1.
+            The default is chosen by validation, unless `epsilon`, a penalty, `bounds` or
+            `ambiguity` already say what to minimise.
         l1: Add `sum(l1 * abs(parameters))` to the loss, which gives exact zeros. It is a number, or
             an array like a linear model's parameters.
         ridge: Likewise, add `sum(ridge * parameters**2) / 2`.
@@ -91,13 +100,31 @@ def fit(
     """
     task = Task.of(cost, observed, epsilon, weights, loss, normalization, bounds, ambiguity)
     controls = Controls(optimizer, batch_size, key, max_steps, progress)
-    found, checks = run_task(_fit, task, Penalty.of(l1, ridge), controls)
+    found, checks = run_task(_fit, task, Penalty.of(l1, ridge), _as_share(shrinkage), controls)
     found = replace(found, cost=found.cost.unwrapped())
     found = raise_on_failure(found, checks) if throw else found
     return replace(found, history=recorded(found.history, found.steps))
 
 
-def _fit(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
+def _as_share(shrinkage: Any) -> float | None:
+    if shrinkage is not None and not (isinstance(shrinkage, Real) and 0 <= float(shrinkage) <= 1):
+        raise ValueError(
+            f"`shrinkage` must be None or a plain number in [0, 1], not {shrinkage!r}."
+        )
+    return None if shrinkage is None else float(shrinkage)
+
+
+def _fit(
+    task: Task, penalty: Penalty, shrinkage: float | None, controls: Controls
+) -> tuple[Fit, list[Check]]:
+    is_bare = penalty.is_absent() and task.bounds is None and task.ambiguity is None
+    if is_bare and task.is_linear and task.loss == "exact" and shrinkage != 0:
+        return fit_shrunk(task, shrinkage, controls)
+    if shrinkage:
+        raise ValueError(
+            "`shrinkage` is for a linear model at epsilon=0, with no penalty, `bounds` or "
+            "`ambiguity`. Use a `ridge` instead."
+        )
     stage = _design(task, penalty, controls)
     return stage.solve(stage.start, penalty, controls)[:2]
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Status, list_marked
+from jaxgap._fit.held_out import HeldOut
 
 # Above this relative gap, no cost of the model's form comes near explaining the observations.
 FAR_FROM_OPTIMAL = 0.25
@@ -25,7 +26,7 @@ class Fit(eqx.Module):
             equals `relative_gap`. It includes any penalty.
         status: A `Status` code.
         history: The loss after each step. Under `jit` and `vmap`, NaN pads it to `max_steps`.
-        steps: How often the observations were solved.
+        steps: How often the minimiser solved the observations.
         relative_gap: For the exact gap, the `relative_gap` at `cost`: 0 if the observations are
             optimal, and 1 if they lie halfway between the optimum and chance.
         unidentified: For a linear model, True for each parameter that the data cannot see, which
@@ -33,6 +34,8 @@ class Fit(eqx.Module):
         standard_errors: What `standard_errors` gives, for a linear model fitted with
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
         loss_name: `"exact"`, `"entropic"` or `"swap"`.
+        shrinkage: The share of the statistical estimate in `cost`, where one was considered.
+        held_out: A `HeldOut`, where the shrinkage was validated.
 
     Examples:
         >>> found = jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, 1, 3], [5, 6, 9]))
@@ -50,16 +53,24 @@ class Fit(eqx.Module):
     names: tuple[str, ...] = eqx.field(static=True, default=())
     standard_errors: Any = None
     loss_name: str = eqx.field(static=True, default="exact")
+    shrinkage: Float[Array, ""] | None = None
+    held_out: HeldOut | None = None
 
     def __repr__(self) -> str:
         if is_traced(self) or np.shape(self.status) != () or not eqx.is_array(self.status):
             return eqx.tree_pformat(self)
         relative = "" if self.relative_gap is None else f", relative gap {self.relative_gap:.4g}"
+        shrunk = f" with shrinkage {self.shrinkage:.2g}" if self.shrinkage else ""
         lines = [
-            f"{type(self.cost).__name__} fitted by {_LOSSES[self.loss_name]}: "
+            f"{type(self.cost).__name__} fitted by {_LOSSES[self.loss_name]}{shrunk}: "
             f"{Status(int(self.status)).name} after {int(self.steps)} steps",
             f"loss {float(self.loss):.4g}{relative}",
         ]
+        if (held := self.held_out) is not None and self.status == Status.OK:
+            lines.append(
+                f"held out, in groups of {held.group_size:.3g}: {held.accuracy:.1%} matched "
+                f"(chance {held.chance:.1%}), relative gap {held.relative_gap:.2g} (chance inf)"
+            )
         return "\n".join([*lines, *self._parameter_lines(), *self._notes()])
 
     def _parameter_lines(self) -> list[str]:
@@ -91,7 +102,12 @@ class Fit(eqx.Module):
             return notes
         if self.loss_name != "exact" and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
-        if self.relative_gap is not None and self.relative_gap > FAR_FROM_OPTIMAL:
+        if self.held_out is not None and not self.held_out.beats_chance:
+            notes.append(
+                "NO BETTER THAN CHANCE on held-out pairs, as far as so many can show. Check that "
+                "x[i] was matched with y[i], or get more pairs or other features."
+            )
+        elif not self.shrinkage and (self.relative_gap or 0) > FAR_FROM_OPTIMAL:
             notes.append(
                 "The observations are far from optimal even under this cost, so the exact gap is "
                 "the wrong model and its answer may be extreme. Fit with epsilon > 0."

@@ -40,6 +40,11 @@ class Whitening(eqx.Module):
             point = product(self.left, point.ravel()).reshape(point.shape)
         return self.scale * point
 
+    def point_of(self, parameters: Array) -> Array:
+        """The least point whose parameters are nearest to these."""
+        sides = (None if side is None else _inverse(side) for side in (self.left, self.right))
+        return Whitening(jnp.ones_like(self.scale), *sides)(divide(parameters, self.scale))
+
     def pull(self, gradient: Array) -> Array:
         """A gradient in the parameters, as one in the coordinates."""
         transposed = (None if side is None else side.T for side in (self.left, self.right))
@@ -107,6 +112,11 @@ def inverse_root(covariance: Array, shrinkage: Array | float = 0.0) -> Array:
     ridge = jnp.diag(jnp.broadcast_to(shrinkage, covariance.shape[:1]))
     values, vectors = spectrum(_correlation(covariance) + ridge)
     return product(vectors * reciprocal(jnp.sqrt(values))[None], vectors.T)
+
+
+def _inverse(root: Array) -> Array:
+    values, vectors = spectrum(root)
+    return product(vectors * reciprocal(values)[None], vectors.T)
 
 
 def _correlation(covariance: Array) -> Array:

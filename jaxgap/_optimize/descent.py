@@ -73,6 +73,7 @@ class Descent(NamedTuple):
     order: Int[Array, " items"] | None
     # The slope of the pull towards the feasible set, which the first gradient sets.
     pull: Float[Array, ""]
+    budget: Int[Array, ""]
     finished: Bool[Array, ""]
 
 
@@ -83,10 +84,15 @@ def descend(
     state: Any,
     max_steps: int,
     progress: bool = False,
+    budget: ArrayLike | None = None,
 ) -> tuple[Descent, list[Check]]:
-    """Run the solver to the end. Never raises on values, and works under `jit` and `vmap`."""
+    """Run the solver to the end. Never raises on values, and works under `jit` and `vmap`.
+
+    A `budget` of steps ends it sooner, and unlike `max_steps` compiles nothing new.
+    """
     max_steps = check_max_steps(max_steps)
-    run = _begin(problem, solver, params, state, max_steps)
+    budget = np.array(max_steps, np.int32) if budget is None else budget
+    run = _begin(problem, solver, params, state, max_steps, budget)
     run = run_in_stretches(partial(_advance, problem, solver, params), run, max_steps, progress)
     return refuse_derivatives((run, _checks(run)), _NO_DERIVATIVE)
 
@@ -106,7 +112,7 @@ def count_items(data: PyTree) -> int:
 
 @eqx.filter_jit
 def _begin(
-    problem: Minimization, solver: Solver, params: PyTree, state: Any, max_steps: int
+    problem: Minimization, solver: Solver, params: PyTree, state: Any, max_steps: int, budget: Array
 ) -> Descent:
     history = jnp.full(max_steps, jnp.nan, optax.tree.norm(params).dtype)
     order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
@@ -125,6 +131,7 @@ def _begin(
         memory=solver.init(params),
         order=order,
         pull=jnp.zeros_like(history[0]),
+        budget=budget,
         finished=no,
     )
     return jax.tree.map(_strongly_typed, run)
@@ -165,7 +172,8 @@ def _advance(
             memory=advice.memory,
             order=order,
             pull=pull,
-            finished=converged | broken,
+            budget=run.budget,
+            finished=converged | broken | (run.steps + 1 >= run.budget),
         )
         return jax.tree.map(_strongly_typed, following)
 

@@ -1,0 +1,128 @@
+"""How costs do on pairs that they were not fitted to."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxgap._core.double_word import DoubleWord
+from jaxgap._core.numerics import divide, finite, log_mass
+from jaxgap._costs.base import AbstractLinearCost
+from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.folds import Blocks
+from jaxgap._solvers.assignment.match import match
+from jaxgap._solvers.assignment.passes import unchecked
+
+# A swap that is right by this share of the typical slack is still a quarter wrong.
+_SOFTNESS = 0.05
+# In standard errors of independent swaps. Folds share their training pairs, so it is not two.
+_SIGNIFICANT = 3
+
+
+class HeldOut(eqx.Module):
+    """How the fitted kind of cost does on pairs that it has not seen, by cross-validation.
+
+    The same pairs chose the shrinkage, which flatters a small sample slightly.
+
+    Attributes:
+        accuracy: The share of held-out pairs that matching gets right.
+        chance: The accuracy of a random matching.
+        group_size: The mean size of the held-out groups: those given, or parts of up to 64 pairs.
+        relative_gap: Their `relative_gap`: 0 if they are optimal, and infinite at chance.
+        wrong_swaps: The share of swaps of two partners that would lower the cost; half by chance.
+        beats_chance: Whether that share is significantly under a half.
+
+    Examples:
+        >>> x, y = np.random.default_rng(0).normal(size=(2, 10, 20, 2))
+        >>> bool(jg.fit(jg.DiagonalCost([1, 1]), jg.Pairs(x, x + y)).held_out.beats_chance)
+        True
+    """
+
+    accuracy: Float[Array, ""]
+    chance: Float[Array, ""]
+    group_size: Float[Array, ""]
+    relative_gap: Float[Array, ""]
+    wrong_swaps: Float[Array, ""]
+    beats_chance: Bool[Array, ""]
+
+
+class Errors(NamedTuple):
+    """Shares of swaps that are wrong. `soft` counts near misses in part, and so varies less."""
+
+    soft: Float[Array, "..."]
+    hard: Float[Array, "..."]
+
+
+def priced(cost: AbstractLinearCost, parameters: Array, blocks: AbstractObservation) -> Array:
+    """Each block's costs under each of some parameters."""
+
+    def under(values: Array) -> Array:
+        return jax.vmap(lambda one: one.costs(cost.with_parameters(values)))(blocks)
+
+    return jax.vmap(under)(parameters)
+
+
+def open_cells(blocks: Blocks) -> Bool[Array, "*blocks n n"]:
+    cells = lambda one: one.open_cells()  # noqa: E731
+    for _ in blocks.weights.shape:
+        cells = jax.vmap(cells)
+    return cells(blocks.observed)
+
+
+def swap_errors(
+    costs: Float[Array, "*blocks n n"], cells: Bool[Array, "*blocks n n"], weights: Array
+) -> Errors:
+    """Pooled over the blocks. A tie is half wrong, and NaN wholly."""
+    kept = jnp.diagonal(costs, axis1=-2, axis2=-1)
+    slack = (costs - kept[..., None, :]) + (costs.mT - kept[..., None])
+    possible = _swaps(cells)
+    sizes = jnp.where(possible, jnp.abs(finite(slack)), 0)
+    count = (sizes > 0).sum((-2, -1), keepdims=True, dtype=sizes.dtype)
+    typical = jnp.exp(divide(log_mass(sizes).sum((-2, -1), keepdims=True), count))
+    shares = _shares(possible, weights)
+
+    def pooled(wrong: Array) -> Array:
+        return jnp.sum(shares * jnp.where(wrong >= 0, wrong, 1))
+
+    soft = jax.nn.sigmoid(-slack / (_SOFTNESS * typical))
+    return Errors(pooled(soft), pooled((1 - jnp.sign(slack)) / 2))
+
+
+def _swaps(cells: Array) -> Array:
+    return cells & cells.mT & jnp.broadcast_to(~jnp.eye(cells.shape[-1], dtype=bool), cells.shape)
+
+
+def _shares(cells: Array, weights: Array) -> Array:
+    """Each block's weight spread over these cells, with a sum of one."""
+    shares = divide(weights, cells.sum((-2, -1), dtype=weights.dtype))[..., None, None] * cells
+    return divide(shares, shares.sum())
+
+
+def report(costs: Float[Array, "*blocks n n"], cells: Array, weights: Array) -> HeldOut:
+    size, weights = costs.shape[-1], weights.astype(costs.dtype)
+    real, costs = jnp.diagonal(cells, axis1=-2, axis2=-1), finite(costs)
+    diagonal = jnp.broadcast_to(jnp.eye(size, dtype=bool), cells.shape)
+    # Padding keeps its own place, and with the columns turned round no tie is won by position.
+    offered = jnp.roll(jnp.where(cells, costs, jnp.where(diagonal, 0, jnp.inf)), 1, -1)
+    columns = (match(DoubleWord(offered), strategy=unchecked).columns - 1) % size
+    best = jnp.take_along_axis(costs, columns[..., None], -1)[..., 0]
+    seen, rivals = jnp.diagonal(costs, axis1=-2, axis2=-1), cells.sum(-1, dtype=costs.dtype)
+    shares = jnp.diagonal(_shares(cells & diagonal, weights), axis1=-2, axis2=-1)
+
+    def mean(values: Array) -> Array:
+        return jnp.sum(jnp.where(real, shares * values, 0))
+
+    gap, saving = mean(seen - best), mean(divide(jnp.where(cells, costs, 0).sum(-1), rivals) - seen)
+    wrong, swaps = swap_errors(costs, cells, weights).hard, _shares(_swaps(cells), weights)
+    # Under chance a swap varies by 1/4, and two that share a pair covary by at most 1/12.
+    variance = jnp.sum(swaps**2) / 6 + jnp.sum(swaps.sum(-1) ** 2) / 9
+    return HeldOut(
+        accuracy=mean(columns == jnp.broadcast_to(jnp.arange(size), columns.shape)),
+        chance=mean(divide(jnp.ones_like(rivals), rivals)),
+        group_size=mean(jnp.broadcast_to(real.sum(-1, keepdims=True), real.shape)),
+        relative_gap=jnp.where(saving > 0, jnp.maximum(gap, 0) / saving, jnp.inf),
+        wrong_swaps=wrong,
+        beats_chance=(variance > 0) & (0.5 - wrong > _SIGNIFICANT * jnp.sqrt(variance)),
+    )
