@@ -15,6 +15,7 @@ from jaxgap._core.status import SolveError, Status
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.kernel import KernelCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 from jaxgap._costs.metrics import project_metric
@@ -24,6 +25,7 @@ from jaxgap._data.observation import AbstractObservation
 from jaxgap._data.pairs import Pairs
 from jaxgap._data.tables import Coupling
 from jaxgap._fit.fit import fit, fit_path
+from jaxgap._fit.held_out import HeldOut
 from jaxgap._fit.predict import predict
 from jaxgap._fit.result import Fit
 from jaxgap._fit.standard_errors import standard_errors
@@ -53,7 +55,9 @@ __all__ = [
     "Flows",
     "GapCurve",
     "GapInfo",
+    "HeldOut",
     "KLAmbiguitySet",
+    "KernelCost",
     "LinearCost",
     "MahalanobisCost",
     "Minimum",

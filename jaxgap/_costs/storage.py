@@ -17,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgap._core.labels import Labels
-from jaxgap._costs.base import CostLike
+from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.kernel import FeatureMap, KernelCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 
@@ -33,6 +34,8 @@ _MODELS: dict[str, tuple[type, tuple[str, ...]]] = {
     "MahalanobisCost": (MahalanobisCost, ("matrix",)),
     "BilinearCost": (BilinearCost, ("matrix",)),
     "LinearCost": (LinearCost, ("theta", "features", "base")),
+    "KernelCost": (KernelCost, ("matrix", "of_x", "of_y")),
+    "FeatureMap": (FeatureMap, ("origin", "reach", "scale", "landmarks", "mixing")),
 }
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
@@ -117,13 +120,20 @@ def _describe(part: Any, arrays: dict[str, Any]) -> Any:
         return {"array": stored(part)}
     for name, (model, fields) in _MODELS.items():
         if type(part) is model:
-            labels = {axis: part.labels(axis) for axis in ("features", "x", "y")}
             return {
                 "model": name,
                 "fields": [_describe(getattr(part, field), arrays) for field in fields],
-                "labels": {axis: list(names) for axis, names in labels.items() if names},
+                "labels": _labels(part),
             }
-    return {"own": [stored(leaf) for leaf in jax.tree.leaves(part) if _is_stored(leaf)]}
+    leaves = [stored(leaf) for leaf in jax.tree.leaves(part) if _is_stored(leaf)]
+    return {"own": leaves, "labels": _labels(part)}
+
+
+def _labels(cost: Any) -> dict[str, list]:
+    if not isinstance(cost, AbstractCost):
+        return {}
+    labels = {axis: cost.labels(axis) for axis in ("features", "x", "y")}
+    return {axis: list(names) for axis, names in labels.items() if names}
 
 
 def _is_stored(leaf: Any) -> bool:
@@ -145,14 +155,14 @@ def _build(
         return None
     if "array" in description:
         return arrays[description["array"]]
+    labels = {axis: Labels(names) for axis, names in description.get("labels", {}).items()}
     if "own" in description:
-        return _filled(path or "like", given, [arrays[key] for key in description["own"]])
-    model, fields = _MODELS[description["model"]]
-    parts = zip(description["fields"], fields, strict=True)
-    cost = model(
-        *(_build(part, arrays, given, f"{path}_{field}".lstrip("_")) for part, field in parts)
-    )
-    return cost.labelled({axis: Labels(names) for axis, names in description["labels"].items()})
+        part = _filled(path or "like", given, [arrays[key] for key in description["own"]])
+    else:
+        model, fields = _MODELS[description["model"]]
+        parts = zip(description["fields"], fields, strict=True)
+        part = model(*(_build(one, arrays, given, f"{path}_{f}".lstrip("_")) for one, f in parts))
+    return part.labelled(labels) if isinstance(part, AbstractCost) else part
 
 
 def _filled(name: str, given: dict[str, Any], stored: list[np.ndarray]) -> Any:

@@ -12,7 +12,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.loops import fold_range
-from jaxgap._core.numerics import divide, finite, log_mass, product, reciprocal
+from jaxgap._core.numerics import divide, finite, product, reciprocal
+from jaxgap._core.robust import common_scale, typical_size
 from jaxgap._core.spectra import clip_eigenvalues
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._data.observation import AbstractObservation
@@ -25,8 +26,6 @@ _MOST_COORDINATES, _MOST_FEATURES = 4096, 512
 # A pair is drawn in once a coordinate is this many typical differences from the centre, which is
 # over three standard deviations of a Gaussian.
 _OUTLYING, _RECENTRINGS = 4.5, 4
-# A coordinate's ridge grows with its root mean square over its mean size, to this power.
-_SPARSITY_POWER = 3
 _SWAP_BLOCK, _MOST_SWAPPED, _NEWTON_STEPS = 8, 16_384, 2
 
 
@@ -52,10 +51,11 @@ def estimates(task: Task, seen: Bool[Array, "..."]) -> Path:
     """For a pooled task. Parameters that are not `seen` get no weight."""
     pairs = jax.vmap(lambda one: one.mass())(task.observed)
     pairs = jnp.where(jnp.asarray(task.weights) > 0, pairs, 0).sum()
+    # The usual ridge is in proportion to the total variance, which is about one for a kernel.
     if (widths := _widths(task)) is None:
         values, units, width = *_logistic(task, seen), task.cost.parameters.size
     else:
-        values, units, width = *_gaussian(task), sum(widths)
+        values, units, width = *_gaussian(task), 1 if task.cost.variants else sum(widths)
     values = jax.vmap(lambda one: _into_cone(task.cost, jnp.where(seen, finite(one), 0)) * units)(
         values
     )
@@ -78,15 +78,12 @@ def _gaussian(task: Task) -> tuple[Array, Array]:
     x, y, shares, _ = jax.vmap(lambda one: one.embeddings(cost))(task.observed)
     points, split = jnp.concatenate([x, y], -1).astype(dtype), x.shape[-1]
     weights = (jnp.asarray(task.weights)[:, None] * shares).astype(dtype)[..., None]
-    if cost.isotropic:
+    if cost.variants:
         points = _centred(task.observed, points, weights)
         scale = jnp.ones(points.shape[-1], dtype)
     else:
         points = _drawn_in(task.observed, points, weights)
-        # Dividing first keeps the squares in range.
-        mean = jnp.sum(weights * jnp.abs(points), (0, 1))
-        ratio = jnp.sqrt(jnp.sum(weights * divide(points, mean[None, None]) ** 2, (0, 1)))
-        scale = reciprocal(mean * ratio ** (1 + _SPARSITY_POWER / 2))
+        scale = common_scale(points, weights)
     rows = (jnp.sqrt(weights) * points * scale[None, None]).reshape(-1, len(scale))
     variances, axes = jnp.linalg.eigh(finite(product(rows.T, rows)))
 
@@ -119,7 +116,7 @@ def _centred(observed: AbstractObservation, points: Array, weights: Array) -> Ar
 def _drawn_in(observed: AbstractObservation, points: Array, weights: Array) -> Array:
     """Centred, with each outlying pair shrunk as a whole, which keeps its linear relations."""
     apart = jnp.abs(points - jnp.roll(points, 1, 1))
-    reach = _OUTLYING * _typical(apart, jnp.minimum(weights, jnp.roll(weights, 1, 1)))
+    reach = _OUTLYING * typical_size(apart, jnp.minimum(weights, jnp.roll(weights, 1, 1)))
 
     def recentre(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centred = _centred(observed, points, weights * state[1])
@@ -128,13 +125,6 @@ def _drawn_in(observed: AbstractObservation, points: Array, weights: Array) -> A
 
     centred, shrunk = fold_range(_RECENTRINGS, recentre, (points, jnp.ones_like(weights)))
     return centred * shrunk
-
-
-def _typical(sizes: Float[Array, "g n k"], weights: Float[Array, "g n 1"]) -> Float[Array, "1 1 k"]:
-    """A geometric mean, which outliers hardly move. A dummy's zeros do not count."""
-    total = jnp.sum(weights * (sizes > 0), (0, 1), keepdims=True)
-    logs = divide(jnp.sum(weights * log_mass(sizes), (0, 1), keepdims=True), total)
-    return jnp.where(total > 0, jnp.exp(logs), 0)
 
 
 def _logistic(task: Task, seen: Array) -> tuple[Array, Array]:
@@ -157,7 +147,7 @@ def _logistic(task: Task, seen: Array) -> tuple[Array, Array]:
     slack, weights = jax.vmap(swaps)(*blocks)
     weights = divide(weights, weights.sum())
     # Products have far heavier tails than coordinates.
-    excess = divide(jnp.abs(slack), _OUTLYING**3 * _typical(jnp.abs(slack), weights))
+    excess = divide(jnp.abs(slack), _OUTLYING**3 * typical_size(jnp.abs(slack), weights))
     slack = (slack / jnp.maximum(excess.max(-1, keepdims=True), 1)).reshape(weights.size, -1)
     weights = weights.ravel()
     scale = reciprocal(product(weights, jnp.abs(slack)))

@@ -14,6 +14,7 @@ from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost, CostLike
 from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.adaptive_fit import fit_adaptive
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
@@ -100,7 +101,8 @@ def fit(
     """
     task = Task.of(cost, observed, epsilon, weights, loss, normalization, bounds, ambiguity)
     controls = Controls(optimizer, batch_size, key, max_steps, progress)
-    found, checks = run_task(_fit, task, Penalty.of(l1, ridge), _as_share(shrinkage), controls)
+    penalty = Penalty.of(l1, ridge, task.cost)
+    found, checks = run_task(_fit, task, penalty, _as_share(shrinkage), controls)
     found = replace(found, cost=found.cost.unwrapped())
     found = raise_on_failure(found, checks) if throw else found
     return replace(found, history=recorded(found.history, found.steps))
@@ -118,9 +120,12 @@ def _fit(
     task: Task, penalty: Penalty, shrinkage: float | None, controls: Controls
 ) -> tuple[Fit, list[Check]]:
     is_bare = penalty.is_absent() and task.bounds is None and task.ambiguity is None
-    if is_bare and task.is_linear and task.loss == "exact" and shrinkage != 0:
+    may_shrink = is_bare and task.is_linear and task.loss == "exact" and shrinkage != 0
+    if may_shrink and task.cost.variants and shrinkage is None and task.normalization == "chance":
+        return fit_adaptive(task)
+    if may_shrink and not task.cost.variants:
         return fit_shrunk(task, shrinkage, controls)
-    if shrinkage:
+    if shrinkage and not may_shrink:
         raise ValueError(
             "`shrinkage` is for a linear model at epsilon=0, with no penalty, `bounds` or "
             "`ambiguity`. Use a `ridge` instead."
@@ -131,6 +136,11 @@ def _fit(
 
 def _design(task: Task, penalty: Penalty, controls: Controls) -> NewtonFit | DescentFit:
     """The task made ready for Newton's method where that applies, and otherwise for descent."""
+    if task.is_linear and task.cost.variants:
+        raise ValueError(
+            f"`fit` chooses all of a `{type(task.cost).__name__}`, so give it only `weights`. For "
+            "more control, fit a `BilinearCost` to features of your own."
+        )
     if not suits_newton(task, penalty):
         return prepare_descent(task, [])
     stage = prepare_newton(
@@ -178,10 +188,8 @@ def fit_path(
         >>> print(jg.fit_path(jg.LinearCost([0]), moves, l1=[0.5, 0.2, 0.0]).cost.theta.round(2).T)
         [[0.   0.41 1.39]]
     """
-    task, penalties = (
-        Task.of(cost, observed, epsilon, weights, loss, bounds=bounds),
-        Penalty.of(l1, ridge),
-    )
+    task = Task.of(cost, observed, epsilon, weights, loss, bounds=bounds)
+    penalties = Penalty.of(l1, ridge, task.cost, "strengths")
     if not task.is_linear:
         raise ValueError("`fit_path` needs a model that is linear in its parameters.")
     lengths = {len(strengths) for strengths in jax.tree.leaves(penalties) if strengths.ndim}

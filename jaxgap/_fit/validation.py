@@ -19,6 +19,8 @@ SHRINKAGES = np.array([1.0, 0.75, 0.5, 0.25, 0.0])
 # To leave the usual ridge by a factor of e, or to drop all shrinkage, the errors must fall by these
 # shares over the root of the number of pairs.
 _RIDGE_DOUBT, _GAP_DOUBT = 0.3, 1.0
+# A cost that makes its pairs optimal may have so many more errors, likewise, and be kept.
+_SLIP = 4
 # With this many pairs a parameter, a gap of zero is no accident.
 PAIRS_A_PARAMETER = 4
 
@@ -71,14 +73,12 @@ def choose_shrinkage(
     def blend(share: Array) -> Array:
         return jnp.where(share == 1, costs[:, 0], share * costs[:, 0] + (1 - share) * costs[:, 1])
 
-    soft, hard = jax.vmap(
+    soft = jax.vmap(
         lambda share: swap_errors(blend(share)[:solved], cells[:solved], blocks.weights[:solved])
-    )(shrinkages)
+    )(shrinkages).soft
     pairs = folds.plan.pairs * solved / folds.plan.folds
     best = jnp.argmin(_scores(soft, _GAP_DOUBT * (1 - shrinkages), pairs))
-    # A cost that makes the pairs optimal is kept unless it is clearly the worse.
-    slip = 2 / (pairs * costs.shape[-1])
-    is_kept = is_optimal & (hard[-1] <= hard[best] * (1 + 4 * pairs**-0.5) + 2 * slip)
+    is_kept = is_optimal & (soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5))
     share = jnp.where(jnp.isnan(forced), jnp.where(is_kept, 0, shrinkages[best]), forced)
     counted = (jnp.arange(len(costs)) < solved) | (share == 1)
     return share, report(blend(share), cells, jnp.where(counted[:, None], blocks.weights, 0))
