@@ -1,4 +1,4 @@
-"""The default `fit` on held-out real data, beside the simple estimates that one might use instead."""
+"""The default `fit` on held-out real data, beside the simple estimates that it must beat."""
 
 import sys
 

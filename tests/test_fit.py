@@ -1,3 +1,5 @@
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ X, Y = metric_pairs(0, np.diag(WEIGHTS))
 NOISY = metric_pairs(0, np.diag(WEIGHTS), noise=0.3)[1]
 SMALL = metric_pairs(1, np.diag(WEIGHTS), groups=8, pairs=12, noise=0.4)
 POSITIVE = (0, np.inf)
+bare_fit = partial(jg.fit, shrinkage=0)
 
 
 def half_squares(x, y):
@@ -51,34 +54,34 @@ def test_recovers_a_metric_in_any_units(start, allowance):
 @pytest.mark.parametrize("start", [DIAGONAL, FULL])
 def test_the_three_ways_that_normalising_fails_are_named(start):
     with pytest.raises(jg.SolveError, match=r"opposites attract.*BilinearCost"):
-        jg.fit(start, jg.Pairs(X, -Y))
+        bare_fit(start, jg.Pairs(X, -Y))
     rng = np.random.default_rng(5)
     for classes in (2, 10):
         x, y = X.copy(), NOISY.copy()
         x[..., 3] = y[..., 3] = rng.integers(classes, size=X.shape[:2])
         with pytest.raises(jg.SolveError, match=r"went to \w+\[3.*`allowed`"):
-            jg.fit(start, jg.Pairs(x, y))
-    failed = jg.fit(start, jg.Pairs(x, y), throw=False)
+            bare_fit(start, jg.Pairs(x, y))
+    failed = bare_fit(start, jg.Pairs(x, y), throw=False)
     assert failed.status == jg.Status.DEGENERATE and np.isnan(failed.loss)
     assert failed.steps < 1000
-    loose = jg.fit(start, jg.Pairs(X, 0.4 * X + rng.normal(size=X.shape)))
-    assert "epsilon > 0" in str(loose) and "epsilon" not in str(jg.fit(start, jg.Pairs(X, NOISY)))
+    loose = bare_fit(start, jg.Pairs(X, 0.4 * X + rng.normal(size=X.shape)))
+    assert "epsilon > 0" in str(loose) and "epsilon" not in str(bare_fit(start, jg.Pairs(X, NOISY)))
 
 
 @pytest.mark.parametrize("start", [DIAGONAL, FULL])
 def test_awkward_but_valid_data(start):
-    plain = jg.fit(start, jg.Pairs(X, NOISY))
+    plain = bare_fit(start, jg.Pairs(X, NOISY))
     np.testing.assert_allclose(
-        jg.fit(start, jg.Pairs(X + 1e3, NOISY - 3e3)).loss, plain.loss, rtol=1e-3
+        bare_fit(start, jg.Pairs(X + 1e3, NOISY - 3e3)).loss, plain.loss, rtol=1e-3
     )
     # One coordinate alone decides these matches, without ties.
-    alone = matrix_of(jg.fit(start, jg.Pairs(*metric_pairs(0, np.diag([1.0, 0, 0, 0, 0])))).cost)
+    alone = matrix_of(bare_fit(start, jg.Pairs(*metric_pairs(0, np.diag([1.0, 0, 0, 0, 0])))).cost)
     assert alone[0, 0] > 0.99 * np.trace(alone)
-    repelled = matrix_of(jg.fit(start, jg.Pairs(X, NOISY * [1, 1, 1, 1, -1])).cost)
+    repelled = matrix_of(bare_fit(start, jg.Pairs(X, NOISY * [1, 1, 1, 1, -1])).cost)
     assert abs(np.linalg.eigvalsh(repelled)[0]) < 1e-4
-    assert jg.fit(start, jg.Pairs(X, X)).loss == 0
+    assert bare_fit(start, jg.Pairs(X, X)).loss == 0
     x, y = X[..., [0, 1, 2, 2, 4]] * [1, 1, 1, 1, 0], NOISY[..., [0, 1, 2, 2, 4]]
-    blind = jg.fit(start, jg.Pairs(x, y))
+    blind = bare_fit(start, jg.Pairs(x, y))
     marked = blind.unidentified if start is DIAGONAL else np.diag(blind.unidentified)
     assert marked.tolist() == [False, False, True, True, True] and "Not identified" in str(blind)
 
@@ -86,7 +89,7 @@ def test_awkward_but_valid_data(start):
 def test_bad_data_and_options_are_named():
     for pairs, message in [(jg.Pairs(X * np.nan, Y), "NaN"), (jg.Pairs(0 * X, Y), "cannot see")]:
         with pytest.raises(jg.SolveError, match=message):
-            jg.fit(DIAGONAL, pairs)
+            bare_fit(DIAGONAL, pairs)
     for options, message in [
         ({"normalization": 5}, "index of one entry"),
         ({"bounds": (np.zeros(2), None)}, "`bounds` has shape"),
@@ -94,9 +97,9 @@ def test_bad_data_and_options_are_named():
         ({"ambiguity": 0.1}, "ambiguity set"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
-            jg.fit(DIAGONAL, jg.Pairs(X, Y), **options)
+            bare_fit(DIAGONAL, jg.Pairs(X, Y), **options)
     with pytest.raises(ValueError, match="nothing to fit"):
-        jg.fit(jnp.dot, jg.Pairs(X, Y))
+        bare_fit(jnp.dot, jg.Pairs(X, Y))
 
 
 def test_ragged_groups_with_forbidden_pairs_reach_the_linear_programmes_minimum(x64):
@@ -105,7 +108,7 @@ def test_ragged_groups_with_forbidden_pairs_reach_the_linear_programmes_minimum(
     groups = [
         jg.Pairs(x[:n], y[:n], allowed=a) for x, y, n, a in zip(*SMALL, sizes, allowed, strict=True)
     ]
-    found = jg.fit(jg.LinearCost(np.zeros(5), half_squares), jg.Pairs.stack(groups))
+    found = bare_fit(jg.LinearCost(np.zeros(5), half_squares), jg.Pairs.stack(groups))
     features = [table[:n, :n] for table, n in zip(tables(*SMALL), sizes, strict=True)]
     np.testing.assert_allclose(found.loss, least_gap(features, allowed=allowed), rtol=2e-3)
     assert found.cost.theta.dtype == "float64"
@@ -116,7 +119,7 @@ def test_a_base_sets_the_scale_unless_the_features_cancel_it():
         return half_squares(x, y)[:4]
 
     def fitted(base):
-        return jg.fit(
+        return bare_fit(
             jg.LinearCost(np.zeros(4), first_four, jg.DiagonalCost(base)), jg.Pairs(*SMALL)
         )
 
@@ -146,7 +149,7 @@ def test_a_fixed_entry_and_bounds_under_jit_and_vmap():
 @pytest.mark.thorough
 def test_minibatches_with_optax_keep_the_trace_and_stop_at_the_minimum():
     options = {"normalization": "trace", "optimizer": optax.adam(0.03), "batch_size": 3}
-    found = jg.fit(DIAGONAL, jg.Pairs(*SMALL), **options)
+    found = bare_fit(DIAGONAL, jg.Pairs(*SMALL), **options)
     np.testing.assert_allclose(found.cost.weights.sum(), 5, rtol=1e-5)
     expected = least_gap(tables(*SMALL), POSITIVE, fixed=np.full(5, 0.2))
     np.testing.assert_allclose(found.loss, expected, rtol=5e-3)
@@ -221,13 +224,13 @@ def test_a_bilinear_cost_joins_the_halves_of_unseen_digits():
         tops, bottoms = groups[..., :32], groups[..., 32:]
         cost = jg.fit(jg.BilinearCost(np.eye(32)), jg.Pairs(tops[:80], bottoms[:80])).cost
         scores = tops[80:] @ np.asarray(cost.matrix) @ bottoms[80:].mT
-        assert np.mean([linear_sum_assignment(-s)[1] == np.arange(16) for s in scores]) > 0.8
+        assert np.mean([linear_sum_assignment(-s)[1] == np.arange(16) for s in scores]) > 0.82
 
 
 @pytest.mark.thorough
 def test_stability_gives_the_linear_programmes_ranges():
     x, y = SMALL
-    found = jg.fit(DIAGONAL, jg.Pairs(x, y))
+    found = bare_fit(DIAGONAL, jg.Pairs(x, y))
     report = jg.stability(found.cost, jg.Pairs(x, y), tolerance=2e-3)
     for sign, ends in [(1, report.lower), (-1, report.upper)]:
         options = {"bounds": POSITIVE, "gap": float(found.loss) + 2e-3}
@@ -241,7 +244,7 @@ def test_stability_gives_the_linear_programmes_ranges():
 
     # Two coordinates are copies, so only their sum is held; another is constant.
     x, y = x[..., [0, 1, 2, 2, 4]] * [1, 1, 1, 1, 0], y[..., [0, 1, 2, 2, 4]]
-    partly = jg.stability(jg.fit(DIAGONAL, jg.Pairs(x, y)).cost, jg.Pairs(x, y))
+    partly = jg.stability(bare_fit(DIAGONAL, jg.Pairs(x, y)).cost, jg.Pairs(x, y))
     assert partly.flat.tolist() == [True, False, False] and partly.upper[4] == np.inf
     direction = partly.directions[0] / partly.directions[0, 2]
     np.testing.assert_allclose(direction, [0, 0, 1, -1, 0], atol=0.01)
@@ -250,6 +253,6 @@ def test_stability_gives_the_linear_programmes_ranges():
 def test_stability_ends_where_rounding_hides_the_last_progress():
     for seed in (2, 5, 6, 10):
         pairs = jg.Pairs(*metric_pairs(seed, np.diag(WEIGHTS), groups=8, pairs=12, noise=0.4))
-        cost = jg.fit(DIAGONAL, pairs).cost
+        cost = bare_fit(DIAGONAL, pairs).cost
         report = jg.stability(cost, pairs, tolerance=2e-3)
         assert (report.lower <= cost.weights).all() and (cost.weights < report.upper).all()

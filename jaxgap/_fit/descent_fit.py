@@ -167,6 +167,7 @@ def _conclude(
         nan_unless_ok(objective.loss.reported(value), status),
         objective.loss.reported(history),
     )
+    extras["suboptimality"] = loss if task.is_linear else None
     return Fit(cost, loss, status, history, run.steps, loss_name=task.loss, **extras), checks
 
 

@@ -273,5 +273,6 @@ def _conclude(
         unidentified=unidentified,
         names=cost.parameter_names(),
         loss_name=task.loss,
+        suboptimality=nan_unless_ok(stage.epsilon * run.residual**2, status),
     )
     return found, checks

@@ -36,6 +36,8 @@ class Fit(eqx.Module):
         loss_name: `"exact"`, `"entropic"` or `"swap"`.
         shrinkage: The share of the statistical estimate in `cost`, where one was considered.
         held_out: A `HeldOut`, where the shrinkage was validated.
+        suboptimality: For a linear model, how far `loss` may lie above its minimum. Newton's
+            method gives twice the fall that it last foresaw. Otherwise the only bound is `loss`.
 
     Examples:
         >>> found = jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, 1, 3], [5, 6, 9]))
@@ -55,6 +57,7 @@ class Fit(eqx.Module):
     loss_name: str = eqx.field(static=True, default="exact")
     shrinkage: Float[Array, ""] | None = None
     held_out: HeldOut | None = None
+    suboptimality: Float[Array, ""] | None = None
 
     def __repr__(self) -> str:
         if is_traced(self) or np.shape(self.status) != () or not eqx.is_array(self.status):
