@@ -79,14 +79,15 @@ def on_two_devices(pairs):
     return jax.device_put(pairs, NamedSharding(mesh, PartitionSpec("groups")))
 
 
-def fit(pairs):
-    return jg.fit(jg.MahalanobisCost(np.eye(DIMENSION)), pairs, progress=False)
+def fit(pairs, shrinkage=None):
+    cost = jg.MahalanobisCost(np.eye(DIMENSION))
+    return jg.fit(cost, pairs, shrinkage=shrinkage, progress=False)
 
 
-def against_adam(seed, noise):
+def against_adam(seed, noise, shrinkage):
     x, y = observations(seed, 16, 200, noise)
     pairs = jg.Pairs(x, y)
-    one, two = (partial(fit, placed) for placed in (pairs, on_two_devices(pairs)))
+    one, two = (partial(fit, placed, shrinkage) for placed in (pairs, on_two_devices(pairs)))
     one(), two()
     (alone, found), (shared, _) = time_best(one, 1), time_best(two, 1)
     gap, _ = relative_gap(np.asarray(found.cost.matrix, float), x, y)
@@ -94,7 +95,16 @@ def against_adam(seed, noise):
     # Adam gets a little slack: it need only come close to the same gap.
     best = best_adam(x, y, gap * 1.0001 + 1e-8)
     peer = ["not reached", None, None, None] if best is None else [*best, best[0] / shared]
-    return seed, noise, max(gap, 0.0), int(found.steps), alone, shared, alone / shared, *peer
+    chosen = "default" if shrinkage is None else shrinkage
+    return seed, noise, chosen, max(gap, 0.0), alone, shared, *peer
+
+
+def kernel(count):
+    x, noise = np.random.default_rng(0).normal(size=(2, count, 8))
+    run = partial(jg.fit, jg.KernelCost(), jg.Pairs(x, np.cos(x) + 0.2 * noise))
+    (first, _), (again, found) = time_once(run), time_once(run)
+    assert found.held_out.beats_chance
+    return count, first, again, float(found.held_out.accuracy)
 
 
 def main():
@@ -103,10 +113,13 @@ def main():
     pairs = jg.Pairs(*observations(0, 16, 200, 0.0))
     print(f"\nFirst call of fit, with compilation: {time_once(partial(fit, pairs))[0]:.2f} s")
     print("\nA full 5-d metric from 16 groups of 200 pairs. SciPy runs on two threads.")
-    header = ["seed", "noise", "gap", "fit steps", "one device, s", "two devices, s", "two / one"]
+    header = ["seed", "noise", "shrinkage", "gap", "one device, s", "two devices, s"]
     header += ["Adam, s", "Adam steps", "its best step size", "speed-up"]
-    cases = [(1, 0.0), (2, 0.0), (3, 0.0), (4, 0.3)]
+    cases = [(1, 0.0, None), (2, 0.0, None), (3, 0.0, None), (1, 0.0, 0), (4, 0.3, 0)]
     print_table(header, (against_adam(*case) for case in cases))
+    print("\nA `KernelCost` between two views of 8 coordinates, in one group.")
+    header = ["pairs", "first call, s", "again, s", "held-out accuracy"]
+    print_table(header, map(kernel, (10_000, 100_000)))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import jaxgap as jg
 from benchmarks.harness import hardware, print_table
 from benchmarks.views import DESIGN, FRESH, GROUP
 
-SEEDS = 10
+SEEDS, KERNEL_SEEDS = 10, 5
 ADAM_CHECKS = (10, 30, 100, 300)
 
 
@@ -84,10 +84,10 @@ def validated_gaussian(x, y):
     return path(x, y)[np.argmin(wrong)]
 
 
-def fitted(views, x, y, **options):
+def fitted(views, x, y):
     shape = x.shape[-1], y.shape[-1]
     cost = (jg.MahalanobisCost if views.is_metric else jg.BilinearCost)(np.eye(*shape))
-    return jg.fit(cost, jg.Pairs(x, y), progress=False, throw=False, **options)
+    return jg.fit(cost, jg.Pairs(x, y), progress=False, throw=False)
 
 
 def row(views):
@@ -111,6 +111,16 @@ def row(views):
     return views.name, views.pairs, *peers, score, lead, foreseen, round(shrinkage, 2)
 
 
+def kernel_row(views):
+    trials = []
+    for training, test in map(views.split, range(KERNEL_SEEDS)):
+        cost = jg.fit(jg.KernelCost(), jg.Pairs(*training)).cost
+        columns = jg.predict(cost, test[0], np.roll(test[1], 1, 1))
+        correct = 100 * np.mean((columns - 1) % GROUP == np.arange(GROUP))
+        trials.append([accuracy(priced(shrunk_cca(*training), *test)), correct])
+    return views.name, views.pairs, *map(float, np.mean(trials, 0))
+
+
 def main():
     print(hardware())
     print(f"\nAccuracy in per cent on held-out groups of {GROUP}, over {SEEDS} seeds.")
@@ -120,6 +130,8 @@ def main():
         if name in (sys.argv[1:] or [name]):
             leads = [cells[7] for cells in print_table(header, map(row, rows))]
             print(f"\nMean lead on the {name} data: {np.mean(leads):.2f}; least: {min(leads)}")
+    if "kernel" in (sys.argv[1:] or ["kernel"]):
+        print_table([*header[:3], "`KernelCost`"], map(kernel_row, DESIGN[1:4]))
 
 
 if __name__ == "__main__":

@@ -8,11 +8,18 @@ import argparse
 
 import numpy as np
 from matplotlib.figure import Figure
+from sklearn.covariance import LedoitWolf
 from sklearn.datasets import load_digits
 
 import jaxgap as jg
 
 GROUP, TRAINING_GROUPS = 16, 80
+
+
+def shrunk_cca(tops, bottoms):
+    """The strongest simple baseline: the block of a shrunk precision that joins the halves."""
+    precision = LedoitWolf().fit(np.concatenate([tops, bottoms], -1).reshape(-1, 64)).precision_
+    return jg.BilinearCost(-precision[:32, 32:])
 
 
 def draw(path, tops, bottoms, matchings):
@@ -36,15 +43,14 @@ def main():
     images = rng.permutation(load_digits().data)
     groups = images[: len(images) // GROUP * GROUP].reshape(-1, GROUP, 64)
     tops, bottoms = groups[:TRAINING_GROUPS, :, :32], groups[:TRAINING_GROUPS, :, 32:]
-    start = jg.BilinearCost(np.eye(32))
-    found = jg.fit(start, jg.Pairs(tops, bottoms))
-    print(f"Fitted {TRAINING_GROUPS} groups of {GROUP} in {found.steps} steps: gap {found.loss:g}")
+    baseline, found = shrunk_cca(tops, bottoms), jg.fit(jg.KernelCost(), jg.Pairs(tops, bottoms))
+    print(found)
 
     # Shuffled, so that a tie cannot be settled by position.
     tops, bottoms = groups[TRAINING_GROUPS:, :, :32], groups[TRAINING_GROUPS:, :, 32:]
     order = rng.permutation(GROUP)
     matchings = {}
-    for name, cost in {"Before": start, "After": found.cost}.items():
+    for name, cost in {"Shrunk CCA": baseline, "KernelCost": found.cost}.items():
         partners = order[np.asarray(jg.predict(cost, tops, bottoms[:, order]))]
         accuracy = np.mean(partners == np.arange(GROUP))
         title = f"{name}: {accuracy:.1%} of {partners.size} held-out images joined correctly"

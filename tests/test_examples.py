@@ -18,8 +18,8 @@ def printed(example, arguments, monkeypatch, capsys):
 
 def test_digits(tmp_path, monkeypatch, capsys):
     text = printed(digits, ["--save", tmp_path / "digits.png"], monkeypatch, capsys)
-    after = float(re.search(r"After: ([\d.]+)%", text)[1])
-    assert "gap 0\n" in text and after == pytest.approx(83.8, abs=0.5), text
+    before, after = map(float, re.findall(r": ([\d.]+)% of", text))
+    assert 100 - after < (100 - before) / 2 and after == pytest.approx(95, abs=0.8), text
 
 
 def test_trade(data_dir, tmp_path, monkeypatch, capsys):

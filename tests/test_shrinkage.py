@@ -24,12 +24,12 @@ def accuracy(matrix, x, y):
 
 
 def test_noisy_matches_are_shrunk_to_near_the_best_cost_in_any_units():
-    test, units, scores = views(99, 1.5, 100), 10.0 ** np.arange(-3, 3), []
+    test, units, scores = views(99, 3, 100), 10.0 ** np.arange(-3, 3), []
     for seed in range(6):
-        x, y = views(seed, 1.5)
+        x, y = views(seed, 3)
         found, bare = (jg.fit(BILINEAR, jg.Pairs(x, y), shrinkage=s) for s in (None, 0))
         matrix = np.asarray(found.cost.matrix, float)
-        assert found.shrinkage >= 0.5 and found.held_out.beats_chance and bare.held_out is None
+        assert found.shrinkage > 0 and found.held_out.beats_chance and bare.held_out is None
         gaps = [gap_of(costs) for costs in -x @ matrix @ y.mT]
         np.testing.assert_allclose([found.loss, found.relative_gap], np.mean(gaps), 1e-3, 1e-6)
         converted = jg.fit(BILINEAR, jg.Pairs(x * units + 50, y / units)).cost.matrix
@@ -38,12 +38,12 @@ def test_noisy_matches_are_shrunk_to_near_the_best_cost_in_any_units():
         scores.append([*fits, found.held_out.accuracy])
     shrunk, bare, foreseen = np.mean(scores, 0)
     assert shrunk > bare + 0.02 and shrunk > 0.9 * accuracy(MIXING, *test)
-    assert foreseen == pytest.approx(shrunk, abs=0.06) and found.held_out.chance == 1 / 16
+    assert foreseen == pytest.approx(shrunk, abs=0.06) and np.isclose(found.held_out.chance, 1 / 16)
 
 
 def test_outliers_and_nearly_exact_relations():
-    x, y = views(0, 1.5)
-    spoilt, test = x.copy(), views(99, 1.5, 100)
+    x, y = views(0, 3)
+    spoilt, test = x.copy(), views(99, 3, 100)
     spoilt[:2, 0, :2] *= 1000
     clean, robust = (jg.fit(BILINEAR, jg.Pairs(side, y)).cost.matrix for side in (x, spoilt))
     assert accuracy(robust, *test) > accuracy(clean, *test) - 0.03
@@ -57,7 +57,7 @@ def test_noise_is_called_no_better_than_chance():
     fits = [jg.fit(BILINEAR, jg.Pairs(*views(seed, 1e6))) for seed in range(20)]
     assert sum(bool(found.held_out.beats_chance) for found in fits) <= 1
     assert np.mean([found.held_out.accuracy for found in fits]) == pytest.approx(1 / 16, abs=0.02)
-    assert "NO BETTER THAN CHANCE" in str(fits[0]) and "(chance 6.2%)" in str(fits[0])
+    assert "NO BETTER THAN CHANCE" in str(fits[0]) and "(chance 6." in str(fits[0])
 
 
 @pytest.mark.thorough

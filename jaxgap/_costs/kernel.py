@@ -19,7 +19,7 @@ _LANDMARKS, _RANK = 400, 64
 # The kernel's widths, in mean squared distances between two points.
 _WIDTHS = (0.5, 1.5, 6.0)
 # Coordinates are clipped at this many typical differences from the centre.
-_REACH = 20
+_REACH = 8
 # The weight of the coordinates themselves, beside a kernel whose peak is one.
 _LINEAR = 0.5
 

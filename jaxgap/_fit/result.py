@@ -63,10 +63,14 @@ class Fit(eqx.Module):
         if is_traced(self) or np.shape(self.status) != () or not eqx.is_array(self.status):
             return eqx.tree_pformat(self)
         relative = "" if self.relative_gap is None else f", relative gap {self.relative_gap:.4g}"
-        shrunk = f" with shrinkage {self.shrinkage:.2g}" if self.shrinkage else ""
+        method, steps = _LOSSES[self.loss_name], f" after {int(self.steps)} steps"
+        if self.shrinkage == 1:
+            method, steps = "a statistical estimate (shrinkage 1)", ""
+        elif self.shrinkage:
+            method += f" with shrinkage {self.shrinkage:.2g}"
+        status = Status(int(self.status)).name
         lines = [
-            f"{type(self.cost).__name__} fitted by {_LOSSES[self.loss_name]}{shrunk}: "
-            f"{Status(int(self.status)).name} after {int(self.steps)} steps",
+            f"{type(self.cost).__name__} fitted by {method}: {status}{steps}",
             f"loss {float(self.loss):.4g}{relative}",
         ]
         if (held := self.held_out) is not None and self.status == Status.OK:

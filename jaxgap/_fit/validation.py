@@ -19,7 +19,7 @@ SHRINKAGES = np.array([1.0, 0.75, 0.5, 0.25, 0.0])
 # To leave the usual ridge by a factor of e, or to drop all shrinkage, the errors must fall by these
 # shares over the root of the number of pairs.
 _RIDGE_DOUBT, _GAP_DOUBT = 0.3, 1.0
-# A cost that makes its pairs optimal may have so many more errors, likewise, and be kept.
+# A cost that makes its pairs optimal is kept unless it errs more by this, likewise.
 _SLIP = 4
 # With this many pairs a parameter, a gap of zero is no accident.
 PAIRS_A_PARAMETER = 4
@@ -78,7 +78,9 @@ def choose_shrinkage(
     )(shrinkages).soft
     pairs = folds.plan.pairs * solved / folds.plan.folds
     best = jnp.argmin(_scores(soft, _GAP_DOUBT * (1 - shrinkages), pairs))
-    is_kept = is_optimal & (soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5))
+    is_kept = is_optimal & (
+        soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5) + (_SLIP / pairs) ** 2
+    )
     share = jnp.where(jnp.isnan(forced), jnp.where(is_kept, 0, shrinkages[best]), forced)
     counted = (jnp.arange(len(costs)) < solved) | (share == 1)
     return share, report(blend(share), cells, jnp.where(counted[:, None], blocks.weights, 0))
