@@ -106,7 +106,9 @@ def _aimed(stage: DescentFit, search: _Search, estimate: Array, shrinkage: Array
     # A parameter that the data cannot tell from others would drift for nothing.
     way = jnp.where(stage.linear.design.unidentified, 0, way)
     way -= region.normal * jnp.sum(region.normal * way)
-    far = mean + _REACH * divide(jnp.linalg.norm(mean), jnp.linalg.norm(way)) * way
+    far = region.clip(mean + _REACH * divide(jnp.linalg.norm(mean), jnp.linalg.norm(way)) * way)
+    factor = divide(region.level, jnp.sum(region.normal * far))
+    far *= jnp.where(factor > 0, factor, 1)  # Back on the plane, within the cone.
     is_last = search.number >= _DESCENTS
-    start = jnp.where(is_last, _blend(mean, estimate, shrinkage), region(far))
+    start = jnp.where(is_last, _blend(mean, estimate, shrinkage), far)
     return search._replace(start=start, budget=jnp.where(is_last, 1, _STEPS).astype("int32"))
