@@ -20,6 +20,7 @@ nav:
   - Solvers:
       - Assignment: assignment.md
       - Transport: transport.md
+      - Unmatched rows and columns: unmatched.md
       - Devices and sharding: devices.md
   - Reference:
       - Input, errors and derivatives: errors.md

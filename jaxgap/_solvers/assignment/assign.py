@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -19,7 +19,6 @@ from jaxgap._core.inputs import (
     as_double_word,
     as_mask,
     as_numbers,
-    batch_shape,
     is_rounded,
     is_traced,
     working_dtype,
@@ -29,7 +28,9 @@ from jaxgap._core.precision import double_precision
 from jaxgap._core.status import Check, Status, any_on_host, nan_unless_ok, raise_on_failure
 from jaxgap._solvers.assignment.dispatch import Backend
 from jaxgap._solvers.assignment.match import Matched, match
+from jaxgap._solvers.assignment.partial import PartlyMatched, match_partly
 from jaxgap._solvers.assignment.passes import Strategy, in_passes, once, once_then_in_passes
+from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, check_values, read_prices
 from jaxgap._solvers.refinement import integer_detail
 
 
@@ -37,12 +38,14 @@ class Assignment(eqx.Module):
     """The result of [`assign`][jaxgap.assign].
 
     The duals prove the answer: `row_duals[i] + column_duals[j]` is at most `cost[i, j]` (at least,
-    when maximising), and all the duals sum to `value`. Whatever is unmatched has dual zero.
+    when maximising), and all the duals sum to `value`. Whatever is unmatched has dual zero, or
+    else its price under `unmatched`; no dual then exceeds its price (or falls short of it).
     Duals are not unique, so like `columns` they are constants to JAX's derivatives.
 
     Attributes:
         columns: Each row's column, or -1 for a row left unmatched.
-        value: The total cost. Its gradient in the cost is the matching's 0/1 matrix.
+        value: The total cost, with any prices paid. Its gradient in the cost is the matching's 0/1
+            matrix, and in the prices it marks what was left out.
         row_duals: One price a row.
         column_duals: One price a column; pass them as `init` to warm-start a similar problem.
         status: A [`Status`][jaxgap.Status] for each problem.
@@ -68,11 +71,12 @@ def assign(
     init: ArrayLike | None = None,
     throw: bool = True,
     *,
+    unmatched: Unmatched = None,
     backend: Backend = "auto",
 ) -> Assignment:
     """Match rows to distinct columns at the least total cost, exactly.
 
-    Every row is matched, or every column if there are fewer columns.
+    Every row is matched, or every column if there are fewer columns, unless `unmatched` is given.
 
     Args:
         cost: Shape `(..., rows, columns)`. `inf` forbids a pair (`-inf` when maximising).
@@ -82,6 +86,9 @@ def assign(
         init: The `column_duals` of a similar problem. They change the time, never the value.
         throw: Raise on NaN costs or when no matching exists. If false, a failed problem gets its
             own `status`, columns of -1 and a NaN value.
+        unmatched: The price of each row and each column left out: one number, or a tuple
+            `(rows, columns)` of numbers or arrays. When maximising it is what they score.
+            `"fewest"` makes as many pairs as are allowed, at the least cost.
         backend: `"cpu"`, `"xla"` (any accelerator) or `"mosaic"` (the NVIDIA GPU kernel). The
             default picks the best one that the device can run.
 
@@ -92,6 +99,9 @@ def assign(
         >>> s = jg.assign([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         >>> s.columns.tolist(), float(s.value)
         ([1, 0, 2], 5.0)
+        >>> s = jg.assign([[4, 1, 3], [2, 0, 5], [3, 2, 2]], unmatched=0.25)
+        >>> s.columns.tolist(), float(s.value)
+        ([-1, 1, -1], 1.0)
     """
     if not isinstance(maximize, bool | np.bool_ | int):
         raise TypeError("`maximize` must be a Python bool: under `jit`, mark it as static.")
@@ -102,7 +112,9 @@ def assign(
         as_mask("column_mask", align("column_mask", column_mask, "columns")),
         None if init is None else as_numbers("init", init),
     )
-    batch_shape(
+    prices = read_prices(unmatched, align)
+    check_shapes(
+        prices,
         cost=(arrays[0], "rows columns"),
         row_mask=(arrays[1], "rows"),
         column_mask=(arrays[2], "columns"),
@@ -110,8 +122,9 @@ def assign(
     )
     cost, *options = arrays
     solve = partial(_assign, maximize=bool(maximize), real=working_dtype(cost), backend=backend)
-    on_host = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced(options)
+    on_host = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced((options, prices))
     with double_precision() if on_host else nullcontext():
+        options.append(None if prices is None else prices.as_words(cost))
         result, checks = _assign_sharply(solve, cost, options)
     return raise_on_failure(result, checks) if throw else result
 
@@ -141,6 +154,7 @@ def _assign(
     row_mask: Array | None,
     column_mask: Array | None,
     init: Array | None,
+    prices: Prices | None,
     maximize: bool,
     real: np.dtype,
     backend: str,
@@ -150,29 +164,26 @@ def _assign(
     sign = -1 if maximize else 1
     cost = cost if isinstance(cost, DoubleWord) else as_double_word("cost", cost)
 
-    def solve() -> Matched:
+    def solve() -> Matched | PartlyMatched:
         start = None if init is None else sign * init.astype(cost.high.dtype)
         oriented = cost.negated() if maximize else cost
-        return match(oriented, row_mask, column_mask, start, detail, backend, strategy)
+        rest = row_mask, column_mask, start, detail, backend, strategy
+        if prices is None:
+            return match(oriented, *rest)
+        return match_partly(oriented, prices.negated() if maximize else prices, *rest)
 
-    def total(found: Matched) -> Array:
-        if not cost.high.size:
-            return jnp.zeros(found.status.shape, cost.high.dtype)
-        columns = jnp.maximum(found.columns, 0)[..., None]
-
-        def of_pairs(part: Array) -> Array:
-            spread = part.reshape((1,) * (columns.ndim - part.ndim) + part.shape)
-            return jnp.take_along_axis(spread, columns, -1, "promise_in_bounds")[..., 0]
-
-        matched = jax.tree.map(of_pairs, cost).where(found.columns >= 0, 0)
-        return matched.high.sum(-1) if matched.low is None else matched.total().high
-
-    value, (columns, row_duals, column_duals, status) = envelope(total, solve, "constant")
+    value, found = envelope(partial(_total, cost, prices), solve, "constant")
+    columns, row_duals, column_duals, status = found[:4]
     value, row_duals, column_duals = (
         nan_unless_ok(x.astype(real), status)
         for x in (value, sign * row_duals, sign * column_duals)
     )
     forbids, invalid = ("-inf", "+inf") if maximize else ("+inf", "-inf")
+    cause = f"every complete matching uses a forbidden ({forbids}) pair"
+    cure = "pass `unmatched='fewest'`, or a price, to leave rows and columns out"
+    if prices is not None:
+        cause = f"not all that `unmatched` prices at {forbids} can be matched"
+        cure = "give finite prices"
     checks = (
         Check(
             status == Status.INVALID_INPUT,
@@ -183,11 +194,36 @@ def _assign(
         Check(
             status == Status.INFEASIBLE,
             Status.INFEASIBLE,
-            f"The assignment is infeasible: every complete matching uses a forbidden ({forbids}) "
-            "pair. Allow more pairs, or mask the rows or columns that have no partner.",
+            f"The assignment is infeasible: {cause}. Allow more pairs, or {cure}.",
         ),
     )
+    if prices is not None:
+        checks = (check_values(cast(PartlyMatched, found).mispriced, invalid), *checks)
     return Assignment(columns, value, row_duals, column_duals, status), checks
+
+
+def _total(cost: DoubleWord, prices: Prices | None, found: Any) -> Array:
+    """The costs of the pairs, and the prices of what is left out."""
+    columns = jnp.maximum(found.columns, 0)[..., None]
+
+    def of_pairs(part: Array) -> Array:
+        if not part.size:
+            return jnp.zeros(found.columns.shape, part.dtype)
+        spread = part.reshape((1,) * (columns.ndim - part.ndim) + part.shape)
+        return jnp.take_along_axis(spread, columns, -1, "promise_in_bounds")[..., 0]
+
+    def if_left(price: DoubleWord, left: Array) -> DoubleWord:
+        return jax.tree.map(lambda part: jnp.broadcast_to(part, left.shape), price).where(left, 0)
+
+    terms = jax.tree.map(of_pairs, cost).where(found.columns >= 0, 0)
+    if prices is not None and not prices.fewest:
+        sides = prices.astype(cost.high.dtype).sides()
+        parts = [terms, *map(if_left, sides, (found.rows_left, found.columns_left))]
+        terms = DoubleWord(
+            jnp.concatenate([part.high for part in parts], -1),
+            None if cost.low is None else jnp.concatenate([part.remainder for part in parts], -1),
+        )
+    return terms.high.sum(-1) if terms.low is None or not terms.high.size else terms.total().high
 
 
 def linear_sum_assignment(
