@@ -74,6 +74,10 @@ class AbstractCost(eqx.Module):
         """
         return jnp.zeros_like(x), jnp.zeros_like(y)
 
+    def unmatched_price(self) -> Float[Array, ""] | None:
+        """What a point pays for having no partner, if the model says. `predict` then uses it."""
+        return None
+
     def feature_weights(self) -> Float[Array, " p"] | None:
         """The weight of each feature of `Flows`, which hold no points to call the model on."""
         return None

@@ -157,6 +157,18 @@ class Clouds(NamedTuple):
         return lambda i: product(right, left[i])
 
 
+def whole_costs(
+    cost: AbstractCost, x: Cloud, y: Cloud, cells: Bool[Array, "n m"] | None
+) -> Float[Array, "n m"]:
+    """`Clouds.costs` with u(x) + v(y) kept, which matters where points may be left unmatched."""
+    if not (len(x.points) and len(y.points)):
+        return jnp.zeros((len(x.points), len(y.points)), jnp.result_type(x.points, y.points))
+    left, right, _ = Clouds.centred(cost, x, y, None, False)
+    if cells is None or cost.factors(left, right) is not None:
+        return cost.pairwise(left, right)
+    return guarded_pairwise(cost, left, right, cells)
+
+
 def _is_stored(distance: SquaredDistance | None, size: int) -> bool:
     thin = distance is not None and distance.x.shape[1] < THIN_FACTORS
     return size <= (MOST_STORED_IF_THIN if thin else MOST_STORED)
@@ -166,6 +178,8 @@ def check_resolution(
     cost: AbstractCost, x: Cloud, y: Cloud, separately: ArrayLike = True
 ) -> list[Check]:
     """Fail if rounding would make the real points all but tie."""
+    if not (len(x.points) and len(y.points)):
+        return []
     widths = [cloud.widths() for cloud in (x, y)]
     size = jnp.sqrt(widths[0].max(initial=0)) * jnp.sqrt(widths[1].max(initial=0))
     lost = (size > 0) & (size < least_precise(size.dtype) ** 0.5)

@@ -132,8 +132,14 @@ class Flows(AbstractTable):
         rows: Bool[Array, " n"],
         columns: Bool[Array, " m"],
         allowed: Array | None,
+        in_full: bool,
     ) -> tuple[Float[Array, "n m"], list[Check]]:
         cells = rows[:, None] & columns[None] & (True if allowed is None else allowed)
+        if not in_full and self.remainder is not None:
+            whole = restored(self.features, jnp.zeros((), self.features.dtype), self.remainder)
+            return replace(self, features=whole, remainder=None).priced(
+                cost, rows, columns, allowed, True
+            )
         return self._costs(cost, cells), [self._check_features(cells)]
 
     def slopes(self, cost: AbstractLinearCost) -> Float[Array, "p n m"]:

@@ -16,7 +16,7 @@ from jaxgap._core.precision import Remainder, as_points
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost, pair_cost
-from jaxgap._costs.clouds import Cloud, Clouds, check_resolution
+from jaxgap._costs.clouds import Cloud, Clouds, check_resolution, whole_costs
 from jaxgap._costs.distance import Partners, central
 from jaxgap._data.observation import Embedded
 from jaxgap._data.transport import AbstractTransport
@@ -91,13 +91,16 @@ class AbstractPoints(AbstractTransport):
         rows: Bool[Array, " n"],
         columns: Bool[Array, " m"],
         allowed: Array | None,
+        in_full: bool,
     ) -> tuple[Float[Array, "n m"], list[Check]]:
         x, y = self.sides(cost, (rows, columns))
         cells = None if allowed is None else allowed & rows[:, None] & columns[None]
         message = "A point that the margins give mass is NaN or infinite."
         finite = Check(~(x.is_finite().all() & y.is_finite().all()), Status.INVALID_INPUT, message)
-        clouds = Clouds.centred(cost, x, y).with_nearest_partners(cost)
-        return clouds.costs(cost, cells), [finite, *check_resolution(cost, x, y)]
+        checks = [finite, *check_resolution(cost, x, y, in_full)]
+        if not in_full:
+            return whole_costs(cost, x, y, cells), checks
+        return Clouds.centred(cost, x, y).with_nearest_partners(cost).costs(cost, cells), checks
 
     def slopes(self, cost: AbstractLinearCost) -> Float[Array, "... n m"]:
         def of_pair(x: Array, y: Array) -> Array:

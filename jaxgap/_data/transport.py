@@ -34,8 +34,12 @@ class AbstractTransport(AbstractObservation):
         rows: Bool[Array, " n"],
         columns: Bool[Array, " m"],
         allowed: Array | None,
+        in_full: bool,
     ) -> tuple[Float[Array, "n m"], list[Check]]:
-        """The costs, and their checks, for a prediction in which these have mass."""
+        """The costs, and their checks, for a prediction in which these have mass.
+
+        Only if all of it moves, `in_full`, may they be off by u(x) + v(y).
+        """
 
     def check_amounts(self) -> list[Check]:
         return []

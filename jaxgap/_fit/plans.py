@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import broadcast, over_axes
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.inputs import as_mask, batch_shape
+from jaxgap._core.inputs import as_floats, as_mask
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, nan_unless_ok, status_of
@@ -21,12 +21,20 @@ from jaxgap._data.observation import AbstractObservation, layout_of
 from jaxgap._data.tables import CELLS, UNOBSERVED, Coupling
 from jaxgap._data.transport import AbstractTransport
 from jaxgap._losses.entropic_gap import check_costs
+from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, read_prices
 from jaxgap._solvers.transport.entropic import check_convergence, check_epsilon
 from jaxgap._solvers.transport.transport import as_margin, complete_weights, solve_transport
 
 
 def predict_plan(
-    cost: AbstractCost, x: Any, y: Any, a: Any, b: Any, epsilon: Array | None, allowed: Any
+    cost: AbstractCost,
+    x: Any,
+    y: Any,
+    a: Any,
+    b: Any,
+    epsilon: Array | None,
+    allowed: Any,
+    unmatched: Unmatched,
 ) -> tuple[Array, list[Check]]:
     is_observed = isinstance(x, AbstractObservation)
     if is_observed and y is not None:
@@ -35,18 +43,36 @@ def predict_plan(
     align = places.aligner()
     a, b = as_margin("a", align("a", a, "origins")), as_margin("b", align("b", b, "destinations"))
     allowed = as_mask("allowed", align("allowed", allowed, CELLS))
+    prices = read_prices(unmatched, align, ("origins", "destinations"))
     core = _observed_plans if is_observed else _plans
-    return in_enough_precision(core, cost, places.unlabelled(), a, b, epsilon, allowed)
+    return in_enough_precision(core, cost, places.unlabelled(), a, b, epsilon, allowed, prices)
+
+
+def prices_for(cost: AbstractCost, given: Prices | None) -> Prices | None:
+    """Those given, or else the model's own."""
+    if given is None and (own := cost.unmatched_price()) is not None:
+        given = Prices(own[None], own[None])
+    return (
+        None
+        if given is None
+        else jax.tree.map(lambda side: DoubleWord(as_floats("unmatched", side)), given)
+    )
 
 
 @quick_jit
 def _observed_plans(
-    cost: AbstractCost, observed: Any, a: Any, b: Any, epsilon: Array | None, allowed: Array | None
+    cost: AbstractCost,
+    observed: Any,
+    a: Any,
+    b: Any,
+    epsilon: Array | None,
+    allowed: Array | None,
+    prices: Prices | None,
 ) -> tuple[Array, list[Check]]:
     """What is not given is as it was observed."""
     axes = len(observed.batch_shape)
     if not isinstance(observed, AbstractTransport):
-        if a is not None or b is not None or allowed is not None:
+        if any(given is not None for given in (a, b, allowed, prices)):
             raise ValueError(f"`{type(observed).__name__}` keeps its own sums and cells.")
         return map_problems(Partial(_decision, cost, epsilon), (observed,), axes)
     seen, checks = over_axes(lambda one: (one.margins(), one.check_amounts()), axes)(observed)
@@ -55,7 +81,7 @@ def _observed_plans(
         DoubleWord(own) if given is None else given for own, given in zip(seen, (a, b), strict=True)
     )
     plans, failures = _plans(
-        cost, observed, a, b, epsilon, observed.allowed if allowed is None else allowed
+        cost, observed, a, b, epsilon, observed.allowed if allowed is None else allowed, prices
     )
     return nan_unless_ok(plans, status_of(checks + failures)), checks + failures
 
@@ -83,10 +109,13 @@ def _plans(
     b: Any,
     epsilon: Array | None,
     allowed: Array | None,
+    prices: Prices | None,
 ) -> tuple[Array, list[Check]]:
     axes = len(places.batch_shape)
     table = jax.eval_shape(over_axes(lambda one: one.amounts(), axes), places)
-    batch_shape(
+    prices = prices_for(cost, prices)
+    check_shapes(
+        prices,
         x=(table, "rows columns"),
         a=(a, "rows"),
         b=(b, "columns"),
@@ -96,10 +125,10 @@ def _plans(
     leaves, structure = jax.tree.flatten(places)
 
     def price(rows: Array, columns: Array, allowed: Array | None, *own: Array) -> Any:
-        return structure.unflatten(own).priced(cost, rows > 0, columns > 0, allowed)
+        return structure.unflatten(own).priced(cost, rows > 0, columns > 0, allowed, prices is None)
 
     ndims = [1, 1, 2, *(leaf.ndim - axes for leaf in leaves)]
     costs, of_places = broadcast(price, ndims, a.high, b.high, allowed, *leaves)
     costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
-    found, checks = solve_transport(DoubleWord(costs), a, b, epsilon)
+    found, checks = solve_transport(DoubleWord(costs), a, b, epsilon, prices=prices)
     return nan_unless_ok(found.plan, status_of([*of_places, *checks])), [*of_places, *checks]

@@ -16,17 +16,23 @@ from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit
 from jaxgap._costs.base import AbstractCost, CostLike
-from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution
+from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution, whole_costs
 from jaxgap._costs.distance import Partners, SquaredDistance
 from jaxgap._costs.wrapped import as_cost
 from jaxgap._data.points import Side, in_order_of, read_sides
-from jaxgap._fit.plans import predict_plan
+from jaxgap._fit.plans import predict_plan, prices_for
 from jaxgap._solvers.assignment.match import Matched, match
+from jaxgap._solvers.assignment.partial import match_partly
 from jaxgap._solvers.assignment.passes import inverse
+from jaxgap._solvers.prices import Prices, Unmatched, check_values, read_prices
 from jaxgap._solvers.transport.entropic import as_one_epsilon
 
 _INVALID = "A point or a cost is NaN or infinite. Leave such points out with `x_mask` or `y_mask`."
-_INFEASIBLE = "`allowed` leaves no way to match every point of the smaller side."
+_INFEASIBLE = (
+    "`allowed` leaves no way to match every point of the smaller side. Pass `unmatched='fewest'`, "
+    "or a price, to leave points out."
+)
+_OWED = "Not all the points that `unmatched` prices at +inf can be matched. Give finite prices."
 
 
 def predict(
@@ -40,6 +46,7 @@ def predict(
     x_mask: Any = None,
     y_mask: Any = None,
     allowed: Any = None,
+    unmatched: Unmatched = None,
     throw: bool = True,
 ) -> Array:
     """The matching or the plan that a cost predicts.
@@ -55,12 +62,14 @@ def predict(
         y: Points of shape `(..., m, e)`. In a matching with `n != m`, the cost's u(x) + v(y)
             decides who is left out, and one-to-one observations say nothing of that part.
         a: The plan's row sums. The default is the observed ones, or else equal weights.
-        b: Its column sums, with the same total.
+        b: Its column sums, with the same total unless points may be left unmatched.
         epsilon: The `epsilon` of the fit, which may be 0.
         x_mask: In a matching, True for the real points of `x`. The others may hold anything, as
             may points of weight zero in a plan.
         y_mask: The same for `y`.
         allowed: False for forbidden pairs, of shape `(..., n, m)`.
+        unmatched: The price of leaving a point out, as in `assign`; or a unit of mass, as in
+            `transport`. The default is the model's `unmatched_price`, if it has one.
         throw: Raise on failure. Otherwise a failed matching is all -1, and a failed plan NaN.
 
     Returns:
@@ -72,6 +81,8 @@ def predict(
     Examples:
         >>> jg.predict(jg.DiagonalCost([1]), [0, 1, 2], [7, 5, 6]).tolist()
         [1, 2, 0]
+        >>> jg.predict(jg.DiagonalCost([1]), [0, 1, 2], [2, 9, 0], unmatched=1).tolist()
+        [2, -1, 0]
         >>> print(jg.predict(jg.DiagonalCost([2]), [0, 1], [0, 1], a=[50, 50], epsilon=1).round())
         [[37. 13.]
          [13. 37.]]
@@ -80,7 +91,7 @@ def predict(
     if epsilon is not None:
         if x_mask is not None or y_mask is not None:
             raise ValueError("A plan takes no masks: give such points zero weight in `a` or `b`.")
-        found, checks = predict_plan(cost, x, y, a, b, as_one_epsilon(epsilon), allowed)
+        found, checks = predict_plan(cost, x, y, a, b, as_one_epsilon(epsilon), allowed, unmatched)
     elif y is None or a is not None or b is not None:
         raise ValueError(
             "For a plan, pass the `epsilon` of the fit. For a matching, pass `x`, `y`."
@@ -94,7 +105,8 @@ def predict(
             as_mask("allowed", align("allowed", allowed, "rows columns")),
         )
         sides = map(in_order_of, (cost, cost), "xy", sides, names)
-        found, checks = in_enough_precision(_matchings, cost, *sides, *masks)
+        prices = read_prices(unmatched, align)
+        found, checks = in_enough_precision(_matchings, cost, *sides, *masks, prices)
     return raise_on_failure(found, checks) if throw else found
 
 
@@ -106,15 +118,52 @@ def _matchings(
     x_mask: Array | None,
     y_mask: Array | None,
     allowed: Array | None,
+    prices: Prices | None,
 ) -> tuple[Array, list[Check]]:
+    prices = prices_for(cost, prices)
     arrays = broadcast_batch(
         x=(x, "rows x_coordinates"),
         y=(y, "columns y_coordinates"),
         x_mask=(x_mask, "rows"),
         y_mask=(y_mask, "columns"),
         allowed=(allowed, "rows columns"),
+        **({} if prices is None else prices.axes()),
     )
-    return map_problems(Partial(_match_one, cost), tuple(arrays), arrays[0].points.ndim - 2)
+    if prices is not None:
+        arrays[-2:] = [Prices(*arrays[-2:], fewest=prices.fewest)]
+    solve = Partial(_match_one if prices is None else _match_some, cost)
+    return map_problems(solve, tuple(arrays), arrays[0].points.ndim - 2)
+
+
+def _cloud(side: Side, mask: Array | None) -> Cloud:
+    return Cloud(*side, jnp.ones(len(side.points), bool) if mask is None else mask)
+
+
+def _check_finite(x: Cloud, y: Cloud, status: Any) -> Check:
+    finite = x.is_finite().all() & y.is_finite().all()
+    return Check(~finite | (status == Status.INVALID_INPUT), Status.INVALID_INPUT, _INVALID)
+
+
+def _match_some(
+    cost: AbstractCost,
+    x_side: Side,
+    y_side: Side,
+    x_mask: Array | None,
+    y_mask: Array | None,
+    allowed: Array | None,
+    prices: Prices,
+) -> tuple[Array, list[Check]]:
+    x, y = _cloud(x_side, x_mask), _cloud(y_side, y_mask)
+    costs = whole_costs(cost, x, y, None)
+    costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
+    found = match_partly(DoubleWord(costs), prices, x_mask, y_mask)
+    checks = [
+        check_values(found.mispriced),
+        _check_finite(x, y, found.status),
+        *check_resolution(cost, x, y, False),
+        Check(found.status != Status.OK, Status.INFEASIBLE, _OWED),
+    ]
+    return jnp.where(status_of(checks) == Status.OK, found.columns, -1), checks
 
 
 def _match_one(
@@ -128,8 +177,7 @@ def _match_one(
     n, m = len(x_side.points), len(y_side.points)
     if 0 in (n, m):
         return jnp.full(n, -1, "int32"), []
-    x = Cloud(*x_side, jnp.ones(n, bool) if x_mask is None else x_mask)
-    y = Cloud(*y_side, jnp.ones(m, bool) if y_mask is None else y_mask)
+    x, y = _cloud(x_side, x_mask), _cloud(y_side, y_mask)
     # Adding u(x) + v(y) is harmless only when every point gets a partner.
     unmasked = x_mask is None and y_mask is None
     balanced = n == m if unmasked else x.real.sum() == y.real.sum()
@@ -163,9 +211,8 @@ def _match_one(
     else:
         start = distance.nearest_partners(), np.int32(0), jnp.zeros(n, "int32"), np.int32(0)
         *_, columns, status = while_loop(lambda state: state[1] < 2, improve, start)
-    finite = x.is_finite().all() & y.is_finite().all()
     checks = [
-        Check(~finite | (status == Status.INVALID_INPUT), Status.INVALID_INPUT, _INVALID),
+        _check_finite(x, y, status),
         *check_resolution(cost, x, y, balanced),
         Check(status != Status.OK, Status.INFEASIBLE, _INFEASIBLE),
     ]

@@ -108,11 +108,3 @@ def bordered(
 def bordered_plan(plan: Float[Array, "n m"], a: ArrayLike, b: ArrayLike) -> Float[Array, "n+1 m+1"]:
     """A partial plan between the masses `a` and `b`, with what it leaves in its border."""
     return bordered(plan, a - plan.sum(1), b - plan.sum(0), plan.sum())
-
-
-def bordered_costs(cost: DoubleWord, prices: Prices) -> DoubleWord:
-    rows, columns = prices.sides()
-    high = bordered(cost.high, rows.high, columns.high)
-    if cost.low is None:
-        return DoubleWord(high)
-    return DoubleWord(high, bordered(cost.low, rows.remainder, columns.remainder))

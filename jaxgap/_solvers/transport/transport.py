@@ -11,11 +11,12 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 from jaxgap._core.broadcast import broadcast
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
-from jaxgap._core.inputs import as_costs, as_double_word, as_numbers, batch_shape
+from jaxgap._core.inputs import as_costs, as_double_word, as_numbers
 from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, read_prices
 from jaxgap._solvers.refinement import integer_detail
 from jaxgap._solvers.transport.entropic import (
     as_epsilon,
@@ -24,10 +25,24 @@ from jaxgap._solvers.transport.entropic import (
     entropic_value,
 )
 from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
+from jaxgap._solvers.transport.partial import (
+    bordered_costs,
+    bordered_weights,
+    check_live_prices,
+    refuse_fewest,
+    without_border,
+)
 
 # Weights are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-5
-_INFEASIBLE = "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells."
+_INFEASIBLE = (
+    "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells, or pass "
+    "`unmatched`, a finite price for the mass that is left."
+)
+_UNEQUAL = (
+    "`a` sums to {a:.7g} and `b` to {b:.7g}: divide each by its sum, correct them, or pass "
+    "`unmatched`, a price for the mass that is left."
+)
 _OVERFLOWS = "Sums of the costs overflow. Rescale `cost`, and forbid cells with +inf."
 
 
@@ -36,7 +51,7 @@ class Transport(eqx.Module):
 
     For the exact problem the duals prove the plan optimal: $u_i + v_j \le C_{ij}$ everywhere, with
     equality where mass moves. For the entropic one,
-    $P_{ij} = a_i b_j \exp((u_i + v_j - C_{ij}) / \varepsilon) / \sum_k a_k$.
+    $P_{ij} = a_i b_j \exp((u_i + v_j - C_{ij}) / \varepsilon) / \sum_{kl} P_{kl}$.
 
     Attributes:
         value: The least cost, which is $a \cdot u + b \cdot v$.
@@ -58,7 +73,13 @@ class Transport(eqx.Module):
 
 
 def transport(
-    cost: Any, a: Any = None, b: Any = None, epsilon: Any = 0.0, *, throw: bool = True
+    cost: Any,
+    a: Any = None,
+    b: Any = None,
+    epsilon: Any = 0.0,
+    *,
+    unmatched: Unmatched = None,
+    throw: bool = True,
 ) -> Transport:
     r"""Move the weights `a` onto the weights `b` at the least cost.
 
@@ -74,8 +95,11 @@ def transport(
         cost: Costs of shape `(..., n, m)`. `+inf` forbids a cell. Leading axes are a batch.
         a: Non-negative weights or counts, of shape `(..., n)`. The default is uniform,
             with the sum of `b` or else 1.
-        b: The same, of shape `(..., m)`, with the same sum as `a`.
+        b: The same, of shape `(..., m)`, with the same sum as `a` unless `unmatched` is given.
         epsilon: The weight of the entropy, in the unit of the cost. A plain 0 is exact.
+        unmatched: The price of each unit of mass that stays where it is: one number, or a tuple
+            `(rows, columns)` of numbers or arrays. The plan's sums are then at most `a` and `b`,
+            the value includes the prices, and its gradient in them is the mass left.
         throw: If False, a failed problem gets NaN and its own `status` instead of raising.
 
     Returns:
@@ -88,6 +112,8 @@ def transport(
         >>> cost = jnp.array([[0.0, 1.0], [1.0, 0.0]])
         >>> float(jg.transport(cost, [0.75, 0.25], [0.5, 0.5]).value)
         0.25
+        >>> jg.transport(cost, [3, 1], [1, 2], unmatched=0.25).plan.tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
         >>> print(jg.transport(cost, epsilon=1.0).plan.round(2))
         [[0.37 0.13]
          [0.13 0.37]]
@@ -100,17 +126,20 @@ def transport(
     )
     cost, epsilon = as_numbers("cost", cost), as_epsilon(epsilon)
     a, b = as_margin("a", a), as_margin("b", b)
-    batch_shape(
+    prices = read_prices(unmatched, align)
+    check_shapes(
+        prices,
         cost=(cost, "rows columns"),
         a=(a, "rows"),
         b=(b, "columns"),
         epsilon=(epsilon, ""),
     )
-    if 0 in cost.shape[-2:]:
+    if 0 in cost.shape[-2:] and prices is None:
         raise ValueError(f"`cost` has shape {cost.shape}, but needs at least one row and column.")
     whole = not jnp.issubdtype(cost.dtype, jnp.floating)
     detail = integer_detail(sum(cost.shape[-2:])) if whole else np.inf
-    result, checks = solve_transport(as_costs("cost", cost), a, b, epsilon, detail)
+    prices = None if prices is None else prices.as_words(cost)
+    result, checks = solve_transport(as_costs("cost", cost), a, b, epsilon, detail, prices)
     return raise_on_failure(result, checks) if throw else result
 
 
@@ -125,12 +154,15 @@ def solve_transport(
     b: DoubleWord | None,
     epsilon: Array | None,
     detail: ArrayLike = np.inf,
+    prices: Prices | None = None,
 ) -> tuple[Transport, list[Check]]:
     """`transport` for arrays of the right shapes. It never raises; `epsilon=None` is exact."""
+    refuse_fewest(prices)
     a, b = complete_weights(a, b, cost.high.shape[-2:], cost.high.dtype)
     dtype = jnp.result_type(cost.high, a.high, b.high)
-    cost, epsilon = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon))
-    return broadcast(_solve_one, [2, 1, 1, 0, 0], cost, a, b, epsilon, jnp.asarray(detail, dtype))
+    cost, epsilon, prices = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon, prices))
+    problem = cost, a, b, epsilon, jnp.asarray(detail, dtype), prices
+    return broadcast(_solve_one, [2, 1, 1, 0, 0, 1], *problem)
 
 
 def complete_weights(
@@ -139,41 +171,50 @@ def complete_weights(
     """A missing side is uniform, with the other's sum or else a sum of one."""
     given = b if a is None else a
     total = jnp.ones(1, dtype) if given is None else given.high.sum(axis=-1, keepdims=True)
-    even_a, even_b = (DoubleWord((total / size).repeat(size, axis=-1)) for size in shape)
+    even_a, even_b = (DoubleWord((total / max(size, 1)).repeat(size, axis=-1)) for size in shape)
     return even_a if a is None else a, even_b if b is None else b
 
 
 def _solve_one(
-    cost: DoubleWord, a: DoubleWord, b: DoubleWord, epsilon: Array | None, detail: Array
+    cost: DoubleWord,
+    a: DoubleWord,
+    b: DoubleWord,
+    epsilon: Array | None,
+    detail: Array,
+    prices: Prices | None,
 ) -> tuple[Transport, list[Check]]:
-    checks = _check_inputs(cost.high, a.high, b.high)
+    checks = _check_inputs(cost.high, a.high, b.high, prices)
     checks += [] if epsilon is None else [check_epsilon(epsilon)]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
     valid = status_of(checks) == Status.OK
+    cost = cost if prices is None else bordered_costs(cost, prices)
     cost = cost.where(jnp.isfinite(cost.high), jnp.inf).where(valid, 0)
     a, b = a.where(valid, 1), b.where(valid, 1)
+    a, b = (a, b) if prices is None else bordered_weights(a, b)
     if epsilon is None:
         answer, failures = _exact(cost, a, b, detail)
     else:
         weights = (side.high.astype(epsilon.dtype) for side in (a, b))
-        answer, failures = _entropic(cost, *weights, epsilon=jnp.where(valid, epsilon, 1))
+        epsilon = jnp.where(valid, epsilon, 1)
+        answer, failures = _entropic(cost, *weights, epsilon=epsilon)
+    answer = answer if prices is None else without_border(answer, a.high, b.high, epsilon)
     checks += [*failures, Check(~jnp.isfinite(answer[0]), Status.INVALID_INPUT, _OVERFLOWS)]
     status = status_of(checks)
     return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks  # pyright: ignore[reportCallIssue]
 
 
-def _check_inputs(cost: Array, a: Array, b: Array) -> list[Check]:
+def _check_inputs(cost: Array, a: Array, b: Array, prices: Prices | None) -> list[Check]:
     live = (a > 0)[:, None] & (b > 0)[None]
     sums = {"a": a.sum(), "b": b.sum()}
     faults = {
         "`a` must hold finite, non-negative weights.": ~jnp.all((a >= 0) & (a < jnp.inf)),
         "`b` must hold finite, non-negative weights.": ~jnp.all((b >= 0) & (b < jnp.inf)),
-        "`a` sums to {a:.7g} and `b` to {b:.7g}: divide each by its sum, or correct them.": ~(
-            jnp.abs(sums["a"] - sums["b"]) <= _SUM_TOLERANCE * sums["a"]
-        ),
+        _UNEQUAL: ~(jnp.abs(sums["a"] - sums["b"]) <= _SUM_TOLERANCE * sums["a"])
+        & (prices is None),
         "`cost` holds NaN or -inf. Use +inf to forbid a cell.": jnp.any(live & ~(cost > -jnp.inf)),
     }
-    return [Check(bad, Status.INVALID_INPUT, message, sums) for message, bad in faults.items()]
+    checks = [Check(bad, Status.INVALID_INPUT, message, sums) for message, bad in faults.items()]
+    return checks if prices is None else [*checks, check_live_prices(prices, a, b)]
 
 
 def _exact(
