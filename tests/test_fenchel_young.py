@@ -156,7 +156,7 @@ def test_a_regulariser_s_own_parameters_get_gradients():
         ),
         ([[1, 2]], [1.0], "logistic", "or integers of shape"),
         (np.eye(2), [0, 0], "assignment", "must be a permutation"),
-        (np.ones((2, 3)), [0, 1], "assignment", r"needs \(..., n, n\)"),
+        (np.ones(3), [0, 1], "assignment", r"needs \(..., n, m\)"),
         ([1, 2], 0, "softmax", "or one of"),
     ],
 )

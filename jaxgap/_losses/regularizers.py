@@ -17,7 +17,9 @@ from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
 from jaxgap._core.ties import settle, win_ties, without_sentinels
 from jaxgap._solvers.assignment.match import match
+from jaxgap._solvers.assignment.partial import match_partly
 from jaxgap._solvers.layouts.grid import Grid
+from jaxgap._solvers.prices import Prices, bordered_plan
 
 
 class Regularizer(eqx.Module):
@@ -46,6 +48,8 @@ class Scores(NamedTuple):
     given: Array
     # The highest in each line is zero, which changes no loss and suits float32.
     centred: Array
+    # Whether the last row and column are the border, which takes what is left unmatched.
+    bordered: bool = False
 
 
 class ReadyMade(NamedTuple):
@@ -100,14 +104,21 @@ def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
     return optax.projections.projection_simplex(jnp.maximum(scores, -2))
 
 
-def _assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Array, ""]:
-    def best() -> Array:
-        found = match(DoubleWord(-scores.given))
-        permutation = jax.nn.one_hot(found.columns, len(observed), dtype=observed.dtype)
-        return jnp.where(found.status == Status.OK, permutation, jnp.nan)
+def _best_matching(scores: Scores) -> Float[Array, "n m"]:
+    cost = -scores.given
+    if scores.bordered:
+        prices = Prices(DoubleWord(cost[:-1, -1]), DoubleWord(cost[-1, :-1]))
+        found = match_partly(DoubleWord(cost[:-1, :-1]), prices)
+    else:
+        found = match(DoubleWord(cost))
+    pairs = jax.nn.one_hot(found.columns, found.column_duals.size, dtype=cost.dtype)
+    best = bordered_plan(pairs, 1, 1) if scores.bordered else pairs
+    return jnp.where(found.status == Status.OK, best, jnp.nan)
 
+
+def _assignment_loss(scores: Scores, observed: Float[Array, "n m"]) -> Float[Array, ""]:
     def gap(z: Array) -> Array:
-        given, centred = (finite(each) for each in scores)
+        given, centred = finite(scores.given), finite(scores.centred)
         moves = jnp.maximum(jnp.stack([z - observed, observed - z]), 0)
         # Centring on a sentinel that both must cross would round the other scores away.
         earned, crossed = without_sentinels(jnp.sum(moves * lax.stop_gradient(given)[None], 2))
@@ -117,11 +128,12 @@ def _assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Arr
         )
         return settle(total, jnp.where(crossed, jnp.abs(earned).sum(), jnp.abs(terms).sum()))
 
-    return envelope(gap, best, "constant")[0]
+    return envelope(gap, lambda: _best_matching(scores), "constant")[0]
 
 
-def _entropic_assignment_loss(scores: Scores, observed: Float[Array, "n n"]) -> Float[Array, ""]:
-    size, epsilon = len(observed), jnp.ones((), observed.dtype)
+def _entropic_assignment_loss(scores: Scores, observed: Float[Array, "n m"]) -> Float[Array, ""]:
+    size = sum(observed.shape) - 2 if scores.bordered else len(observed)
+    epsilon = jnp.ones((), observed.dtype)
     gap, converged = Grid(observed.shape).gap(-scores.given, observed / size, epsilon)
     return win_ties(jnp.where(converged, size * gap, jnp.nan), 0 * epsilon, smooth=True)
 
