@@ -15,11 +15,13 @@ from jaxgap._core.status import SolveError, Status
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.gated import GatedCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 from jaxgap._costs.metrics import project_metric
 from jaxgap._costs.storage import load, save
 from jaxgap._data.flows import Flows
+from jaxgap._data.matching import Matching
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._data.pairs import Pairs
 from jaxgap._data.tables import Coupling
@@ -53,9 +55,11 @@ __all__ = [
     "Flows",
     "GapCurve",
     "GapInfo",
+    "GatedCost",
     "KLAmbiguitySet",
     "LinearCost",
     "MahalanobisCost",
+    "Matching",
     "Minimum",
     "Pairs",
     "PhiAmbiguitySet",

@@ -16,7 +16,7 @@ from jaxgap._core.numerics import divide, finite, log_mass
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
 from jaxgap._core.trees import refuse_derivatives
-from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike, pair_cost
+from jaxgap._costs.base import AbstractCost, CostLike, pair_cost
 from jaxgap._costs.wrapped import as_cost
 from jaxgap._data.observation import AbstractObservation, check_observation
 from jaxgap._losses.exact_gap import exact_gaps
@@ -145,6 +145,10 @@ class _Blend(AbstractCost):
             )
         return first or last
 
+    def unmatched_price(self) -> Float[Array, ""] | None:
+        first, last = self.start.unmatched_price(), self.stop.unmatched_price()
+        return None if first is None or last is None else (1 - self.t) * first + self.t * last
+
     def feature_weights(self) -> Float[Array, " p"] | None:
         first, last = self.start.feature_weights(), self.stop.feature_weights()
         if first is None or last is None:
@@ -156,11 +160,7 @@ class _Blend(AbstractCost):
 def _between(start: AbstractCost, stop: AbstractCost, t: Array) -> AbstractCost:
     """A model of the ends' own kind where there is one, since that is priced faster."""
     leaves, structure = jax.tree.flatten(start)
-    if (
-        not isinstance(start, AbstractLinearCost)
-        or len(leaves) > 1
-        or structure != jax.tree.structure(stop)
-    ):
+    if not start.is_linear or len(leaves) > 1 or structure != jax.tree.structure(stop):
         return _Blend(start, stop, t)
     _check_shapes(*leaves, *jax.tree.leaves(stop))
     return jax.tree.map(lambda a, b: (1 - t) * a + t * b, start, stop)

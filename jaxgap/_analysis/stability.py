@@ -112,7 +112,7 @@ def stability(
         >>> bool(report.lower[0] < 2 < report.upper[0]), report.flat.tolist()
         (True, [False])
     """
-    task = Task.of(cost, observed, 0, weights, None, normalization)
+    task = Task.of(cost, observed, 0, weights, "exact", normalization)
     if not task.is_linear:
         raise TypeError(
             f"`cost` must be linear in its parameters, as {type(cost).__name__} is not."

@@ -74,6 +74,11 @@ class AbstractCost(eqx.Module):
         """
         return jnp.zeros_like(x), jnp.zeros_like(y)
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it gives what `AbstractLinearCost` does."""
+        return False
+
     def unmatched_price(self) -> Float[Array, ""] | None:
         """What a point pays for having no partner, if the model says. `predict` then uses it."""
         return None
@@ -121,6 +126,10 @@ class AbstractLinearCost(AbstractCost):
     cone: ClassVar[Cone] = "free"
 
     @property
+    def is_linear(self) -> bool:
+        return True
+
+    @property
     def parameters(self) -> Float[Array, "..."]:
         """The field that `parameter` names."""
         return getattr(self, self.parameter)
@@ -128,6 +137,10 @@ class AbstractLinearCost(AbstractCost):
     def with_parameters(self, values: Array) -> Self:
         """The same model with these values in that field."""
         return eqx.tree_at(lambda cost: cost.parameters, self, values)
+
+    def unused_parameters(self) -> np.ndarray:
+        """True for entries that only fill out the parameters' shape. They stay zero."""
+        return np.zeros(self.parameters.shape, bool)
 
     def parameter_names(self) -> tuple[str, ...]:
         """A name for each entry of the flattened parameters, for summaries and errors."""

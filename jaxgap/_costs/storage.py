@@ -20,6 +20,7 @@ from jaxgap._core.labels import Labels
 from jaxgap._costs.base import CostLike
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.gated import GatedCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 
@@ -33,6 +34,7 @@ _MODELS: dict[str, tuple[type, tuple[str, ...]]] = {
     "MahalanobisCost": (MahalanobisCost, ("matrix",)),
     "BilinearCost": (BilinearCost, ("matrix",)),
     "LinearCost": (LinearCost, ("theta", "features", "base")),
+    "GatedCost": (GatedCost, ("cost", "gate")),
 }
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
@@ -64,7 +66,8 @@ def load(file: File, like: CostLike | None = None, **functions: Any) -> Any:
 
     Args:
         file: A path or a binary file.
-        like: For a model of your own, one of the same form. It gets the stored arrays.
+        like: For a model of your own, one of the same form, without any `GatedCost` round it. It
+            gets the stored arrays.
         functions: Your own parts of a `LinearCost`: `features=` and `base=`, or `base_features=`
             for those of its base.
 
@@ -148,10 +151,10 @@ def _build(
     if "own" in description:
         return _filled(path or "like", given, [arrays[key] for key in description["own"]])
     model, fields = _MODELS[description["model"]]
-    parts = zip(description["fields"], fields, strict=True)
-    cost = model(
-        *(_build(part, arrays, given, f"{path}_{field}".lstrip("_")) for part, field in parts)
-    )
+    # A wrapped model's own parts go by the names that they would have without the wrapper.
+    paths = (path if field == "cost" else f"{path}_{field}".lstrip("_") for field in fields)
+    parts = zip(description["fields"], paths, strict=True)
+    cost = model(*(_build(part, arrays, given, own) for part, own in parts))
     return cost.labelled({axis: Labels(names) for axis, names in description["labels"].items()})
 
 

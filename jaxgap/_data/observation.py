@@ -165,6 +165,13 @@ class AbstractObservation(eqx.Module):
         """The costs among about `size` observed units of a table, and which cells are open."""
         return None
 
+    def with_margin(self) -> Self | None:
+        """A copy whose `costs` favour each rival decision by the number of its mistakes.
+
+        Its gap is the structured hinge loss (Taskar and others, 2005), which `fit` then minimises.
+        """
+        return None
+
     def batch_size(self) -> int:
         """How many such observations a CPU should solve side by side."""
         return 1
@@ -232,6 +239,7 @@ def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check
 def check_observation(observed: Any) -> None:
     if not isinstance(observed, AbstractObservation):
         raise TypeError(
-            "`observed` must be `Pairs`, `Coupling`, `Flows` or another `AbstractObservation`, not "
-            f"{type(observed).__name__}. Join a list of groups with `Pairs.stack`."
+            "`observed` must be `Pairs`, `Matching`, `Coupling`, `Flows` or another "
+            f"`AbstractObservation`, not {type(observed).__name__}. Join a list of groups "
+            "with `Pairs.stack`."
         )

@@ -106,7 +106,7 @@ class LinearCoordinates(AbstractCoordinates):
     design: Design
     whitening: Whitening
     region: Region
-    # Whether a base, or epsilon, sets the scale.
+    # Whether a base, a margin or epsilon sets the scale.
     anchored: Bool[Array, ""]
     # The bounds on the parameters themselves, with a fixed entry's at its value.
     lower: Array
@@ -169,7 +169,7 @@ def no_better_than_chance(cost: AbstractCost, failed: Array, bounded: bool = Fal
 def _linear_coordinates(task: Task) -> tuple[LinearCoordinates, Array, list[Check]]:
     cost, values, boxed = task.cost, task.cost.parameters, task.bounds is not None
     (design, _), (lower, upper), fixed = design_of(task), task.limits(), task.fixed_combination()
-    if task.epsilon is None:
+    if task.loss == "exact":
         at_zero, slope = chance_slope(
             task, jax.vmap(lambda one: one.without_outliers())(task.observed)
         )
@@ -178,7 +178,8 @@ def _linear_coordinates(task: Task) -> tuple[LinearCoordinates, Array, list[Chec
         given = jnp.maximum(design.base_left, jnp.linalg.norm(design.cancelling * design.spread))
         anchored = (design.base_left > 0) | (~reachable & (given > 0))
     else:
-        at_zero, slope, given, anchored = 0, jnp.zeros_like(values), task.epsilon, jnp.array(True)
+        given = jnp.ones((), values.dtype) if task.epsilon is None else task.epsilon
+        at_zero, slope, anchored = 0, jnp.zeros_like(values), jnp.array(True)
     heading = design.whitening.pull(slope)
     if fixed is None:
         normal, level = jnp.where(anchored, 0, slope), 1 - at_zero

@@ -113,8 +113,8 @@ def _conclude(
         *penalty.checks(),
         Check(jnp.isnan(run.value), Status.INVALID_INPUT, _BAD_START),
     ]
-    if task.loss == "exact":
-        is_bare = whole and task.ambiguity is None and penalty.is_absent()
+    if task.epsilon is None:
+        is_bare = task.loss == "exact" and whole and task.ambiguity is None and penalty.is_absent()
         relative, factor, verdicts = _judge_exact(
             stage, objective, cost, value if is_bare else None
         )

@@ -15,7 +15,7 @@ from jaxgap._fit.gram import Gram, even_weights, gram_of
 from jaxgap._fit.likelihood import LIKELIHOODS, AbstractLikelihood, by_observation
 from jaxgap._fit.task import Task
 from jaxgap._fit.vectors import entries, from_vector, to_vector, vector_names
-from jaxgap._fit.whitening import Whitening, from_moments, inverse_root, moments_of
+from jaxgap._fit.whitening import Whitening, from_moments, inverse_root, metric_scale, moments_of
 from jaxgap._losses.exact_gap import chance_saving
 
 # Beyond this many parameters, embeddings are judged by their covariances alone.
@@ -59,6 +59,7 @@ class Design(eqx.Module):
             collinear = to_vector(cost, self.unidentified) & ~additive
         else:
             collinear = self.gram.collinear(among)
+        among &= ~to_vector(cost, jnp.asarray(cost.unused_parameters()))
         faults = {_ADDITIVE: among & additive, _COLLINEAR: among & collinear}
         return [
             Check(
@@ -143,10 +144,10 @@ def _from_gram(
         noise = _BASE_ROUNDINGS * eps * (square + _BASE_ROUNDINGS * eps * jnp.sum(even * base**2))
         left = jnp.sqrt(jnp.where(left > noise, left, 0))
         cancelling = -divide(product(root, cancelled), sizes) * features.scale
-    # A cone survives only a rescaling, and the semidefinite one only a uniform one.
-    scale = reciprocal(spread.max() if cost.cone == "semidefinite" else spread)
+    # A cone survives only a rescaling, and the semidefinite one only that of `metric_scale`.
+    scale = metric_scale(spread, boxed) if cost.cone == "semidefinite" else reciprocal(spread)
     whitening = Whitening(scale, root if cost.cone == "free" and not boxed else None)
-    unidentified = from_vector(cost, gram.unidentified())
+    unidentified = from_vector(cost, gram.unidentified()) & ~cost.unused_parameters()
     return Design(whitening, spread, unidentified, gram, left, from_vector(cost, cancelling))
 
 

@@ -58,7 +58,8 @@ def fit(
             pair weighs the same.
         loss: With `epsilon > 0`, `"entropic"` for the entropic gap or `"swap"` for the logistic
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
-            default is `"swap"` for `Pairs` that have several groups or `allowed`.
+            default is `"swap"` for `Pairs` that have several groups or `allowed`. With `epsilon=0`,
+            a `Matching` takes `"hinge"`, the gap with a margin of 1 for each mistake, or `"exact"`.
         l1: Add `sum(l1 * abs(parameters))` to the loss, which gives exact zeros. It is a number, or
             an array like a linear model's parameters.
         ridge: Likewise, add `sum(ridge * parameters**2) / 2`.

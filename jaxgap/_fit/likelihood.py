@@ -143,6 +143,7 @@ class Swap(AbstractLikelihood):
 # An exact fit takes the shape of its features from the entropic model.
 LIKELIHOODS: dict[str, type[AbstractLikelihood]] = {
     "exact": Poisson,
+    "hinge": Poisson,
     "entropic": Poisson,
     "swap": Swap,
 }

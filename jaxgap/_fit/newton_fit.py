@@ -163,7 +163,9 @@ def _limits(task: Task) -> tuple[Vector, Vector]:
     """The bounds on the vector. A fixed entry's are equal."""
     cost, values = task.cost, task.cost.parameters
     if cost.cone == "semidefinite":
-        endless = to_vector(cost, jnp.full_like(values, jnp.inf))
+        endless = to_vector(
+            cost, jnp.where(cost.unused_parameters(), 0, jnp.full_like(values, jnp.inf))
+        )
         return -endless, endless
     lower, upper = task.limits()
     if (fixed := task.fixed_combination()) is not None:

@@ -85,6 +85,20 @@ class RelativeGap(ExactGap):
         return as_ratio(value)
 
 
+class Hinge(ExactGap):
+    """The gap with a margin, which sets the scale of any model and weighs near misses most."""
+
+    is_convex: bool = eqx.field(static=True)
+
+    def stopping(self) -> dict[str, Any]:
+        return (ExactGap() if self.is_convex else RelativeGap()).stopping()
+
+    def each(
+        self, cost: AbstractCost, observed: AbstractObservation, duals: Any
+    ) -> tuple[Array, Any]:
+        return super().each(cost, observed.with_margin() or observed, duals)
+
+
 class SmoothLoss(AbstractLoss):
     epsilon: Float[Array, ""]
     name: str = eqx.field(static=True)
@@ -114,6 +128,8 @@ class SmoothLoss(AbstractLoss):
 def loss_of(task: Task) -> AbstractLoss:
     if task.epsilon is not None:
         return SmoothLoss(task.epsilon, task.loss, 0.0 if task.is_linear else NEGLIGIBLE_FALL)
+    if task.loss == "hinge":
+        return Hinge(task.is_linear)
     return ExactGap() if task.is_linear else RelativeGap()
 
 

@@ -13,6 +13,7 @@ from jaxgap._core.status import Status, list_marked
 FAR_FROM_OPTIMAL = 0.25
 _MOST_LISTED = 30
 _LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "the swap loss"}
+_LOSSES["hinge"] = "the hinge loss"
 
 
 class Fit(eqx.Module):
@@ -32,7 +33,7 @@ class Fit(eqx.Module):
             is left at zero, or cannot tell from others, with which it shares its weight.
         standard_errors: What `standard_errors` gives, for a linear model fitted with
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
-        loss_name: `"exact"`, `"entropic"` or `"swap"`.
+        loss_name: `"exact"`, `"hinge"`, `"entropic"` or `"swap"`.
 
     Examples:
         >>> found = jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, 1, 3], [5, 6, 9]))
@@ -89,9 +90,9 @@ class Fit(eqx.Module):
             notes.append(f"Not identified by the data: {listed}.")
         if self.status != Status.OK:
             return notes
-        if self.loss_name != "exact" and self.names and self._errors() is None:
+        if self.relative_gap is None and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
-        if self.relative_gap is not None and self.relative_gap > FAR_FROM_OPTIMAL:
+        if self.loss_name == "exact" and (self.relative_gap or 0) > FAR_FROM_OPTIMAL:
             notes.append(
                 "The observations are far from optimal even under this cost, so the exact gap is "
                 "the wrong model and its answer may be extreme. Fit with epsilon > 0."

@@ -19,7 +19,7 @@ from jaxgap._core.inputs import as_floats
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
-from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike
+from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.wrapped import as_cost
 from jaxgap._data.observation import AbstractObservation, check_observation
 from jaxgap._losses.transport_gap import as_weights, pooling_shares
@@ -27,7 +27,7 @@ from jaxgap._optimize.constraints import as_bounds
 from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
 
 Result = TypeVar("Result")
-Loss = Literal["entropic", "swap"]
+Loss = Literal["exact", "hinge", "entropic", "swap"]
 Normalization = str | int | tuple[int, ...]
 
 _NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
@@ -90,7 +90,7 @@ class Task(eqx.Module):
     epsilon: Float[Array, ""] | None
     bounds: Any
     ambiguity: AmbiguitySet | None
-    loss: Literal["exact", "entropic", "swap"] = eqx.field(static=True)
+    loss: Loss = eqx.field(static=True)
     normalization: Normalization = eqx.field(static=True)
 
     @staticmethod
@@ -117,6 +117,8 @@ class Task(eqx.Module):
         bounds = as_data("bounds", tuple(bounds) if isinstance(bounds, list) else bounds)
         if not isinstance(normalization, str):
             normalization = tuple(np.atleast_1d(normalization).tolist())
+        if epsilon is None and normalization != "chance":
+            loss = loss or "exact"  # A margin has no meaning on a scale that is fixed.
         name = _choose_loss(observed, epsilon, loss)
         task = Task(model, *data, epsilon, bounds, ambiguity, name, normalization)
         if normalization != "chance" and not task.is_linear:
@@ -125,7 +127,7 @@ class Task(eqx.Module):
 
     @property
     def is_linear(self) -> bool:
-        return isinstance(self.cost, AbstractLinearCost)
+        return self.cost.is_linear
 
     def pooled(self) -> tuple["Task", list[Check]]:
         """With the observations along one axis and weights that sum to one, in one precision."""
@@ -191,9 +193,10 @@ class Task(eqx.Module):
 def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str | None) -> Any:
     """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
     if epsilon is None:
-        if loss is not None:
-            raise ValueError("`loss` chooses between the smooth losses, which need `epsilon > 0`.")
-        return "exact"
+        offered = ["exact"] if observed.with_margin() is None else ["hinge", "exact"]
+        if loss not in (None, *offered):
+            raise ValueError(f"`loss` must be in {offered} here: smooth ones need `epsilon > 0`.")
+        return loss or offered[0]
     if loss is None:
         # `allowed` can split one group into many.
         several = math.prod(observed.batch_shape) > 1 or observed.option("allowed") is not None

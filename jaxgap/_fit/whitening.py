@@ -102,6 +102,12 @@ def from_moments(
     return Whitening(reciprocal(spread.max())) if boxed else whitening, spread, left_open
 
 
+def metric_scale(spread: Array, boxed: bool) -> Array:
+    """A scale for each row and column alike; or just one, which bounds on eigenvalues need."""
+    sizes = jnp.sqrt(jnp.where(jnp.diag(spread) > 0, jnp.diag(spread), spread.max()))
+    return reciprocal(spread.max() if boxed else jnp.outer(sizes, sizes))
+
+
 def inverse_root(covariance: Array, shrinkage: Array | float = 0.0) -> Array:
     """The inverse square root of the correlation matrix, and zero on its null space."""
     ridge = jnp.diag(jnp.broadcast_to(shrinkage, covariance.shape[:1]))
