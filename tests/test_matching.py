@@ -47,7 +47,7 @@ def predicted(cost, seen):
     return jg.predict(cost, seen.x, seen.y, x_mask=seen.x_mask, y_mask=seen.y_mask)
 
 
-def test_gap_and_its_slopes_agree_with_scipy(dtype):
+def test_gap_and_its_slopes_agree_with_scipy(x64):
     def total(cost):
         gaps = jg.transport_gap(cost, stacked(groups(1.0)))
         return gaps.sum(), gaps

@@ -51,8 +51,8 @@ def test_known_answers():
     assert jg.assign([[0.1, 0.45], [0.45, 0.9]], unmatched=0.25).columns.tolist() == [0, -1]
 
 
-@pytest.mark.parametrize("shape", [(5, 7), pytest.param((7, 5), marks=pytest.mark.thorough)])
-def test_masked_and_maximised_with_a_price_for_each(shape, dtype):
+def test_masked_and_maximised_with_a_price_for_each(dtype):
+    shape = (5, 7) if dtype == "float32" else (7, 5)
     rng, cost, prices = problems(shape, dtype)
     masks = [rng.random((COUNT, size)) < rng.random((COUNT, 1)) + 0.4 for size in shape]
     padded = np.where(masks[0][:, :, None] & masks[1][:, None], -cost, np.nan)

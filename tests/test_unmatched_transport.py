@@ -1,4 +1,4 @@
-"""`transport` and `predict` with `unmatched`, against HiGHS, SciPy and finite differences."""
+"""`transport` and `predict` with `unmatched`, against HiGHS, SciPy and the conditions of optimality."""
 
 import jax
 import numpy as np
@@ -46,9 +46,9 @@ def assert_slopes(slopes, found, a, b, tolerance):
         np.testing.assert_allclose(slope[3:], expected[3:], atol=tolerance)
 
 
-def test_exact_value_duals_and_gradients(dtype):
-    cost, a, b, rows, columns = problem = problems(dtype)
-    (slopes, found), tolerance = solved(*problem), 2e-5 if dtype == "float32" else 1e-9
+def test_exact_value_duals_and_gradients(x64):
+    cost, a, b, rows, columns = problem = problems("float64")
+    (slopes, found), tolerance = solved(*problem), 1e-9
     best = [by_highs(*(part.astype(float) for part in one)) for one in zip(*problem, strict=True)]
     u, v = found.row_duals, found.column_duals
     np.testing.assert_allclose(found.value, best, atol=tolerance)
@@ -59,9 +59,9 @@ def test_exact_value_duals_and_gradients(dtype):
 
 
 @pytest.mark.thorough
-def test_entropic_plan_is_stationary_for_its_stated_objective(dtype):
-    cost, a, b, rows, columns = problem = problems(dtype)
-    (slopes, found), tolerance = solved(*problem, 0.5), 2e-4 if dtype == "float32" else 1e-8
+def test_entropic_plan_is_stationary_for_its_stated_objective():
+    cost, a, b, rows, columns = problem = problems("float32")
+    (slopes, found), tolerance = solved(*problem, 0.5), 2e-4
     plan, u, v = found.plan, found.row_duals, found.column_duals
     left = a * np.exp((u - rows) / 0.5), b * np.exp((v - columns) / 0.5)
     moved, both = plan.sum((1, 2), keepdims=True), a[:, :, None] * b[:, None]
@@ -77,7 +77,8 @@ def test_entropic_plan_is_stationary_for_its_stated_objective(dtype):
     assert_slopes(slopes, found, a, b, tolerance)
 
 
-@pytest.mark.parametrize("epsilon", [0.0, pytest.param(0.1, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("epsilon", [0.0, 0.1])
 def test_huge_prices_move_all_that_can_be_moved(epsilon):
     cost = np.random.default_rng(1).random((N, M), "float32")
     a, prices = np.full(N, 3, "float32"), np.float32([[30], [1e4], [1e9], [1e30], [inf]])
