@@ -6,11 +6,10 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._core.inputs import as_mask, broadcast_batch, is_traced
+from jaxgap._core.inputs import as_mask, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.loops import fold_range
 from jaxgap._core.numerics import divide
@@ -23,6 +22,7 @@ from jaxgap._costs.clouds import check_resolution
 from jaxgap._costs.distance import Partners
 from jaxgap._data.observation import Optimum
 from jaxgap._data.points import AbstractPoints, read_sides
+from jaxgap._data.stacking import stack_marks, stack_sides
 from jaxgap._solvers.layouts.base import Cells
 
 # A CPU prices this many cells of small groups at once, which fills its cache.
@@ -76,42 +76,10 @@ class Pairs(AbstractPoints):
         groups = list(groups)
         if not groups or not all(isinstance(g, Pairs) and not g.batch_shape for g in groups):
             raise ValueError("`Pairs.stack` takes one or more `Pairs`, each a single group.")
-        dimensions = {(group.x.shape[1], group.y.shape[1]) for group in groups}
-        if len(dimensions) > 1:
-            raise ValueError(f"The groups' dimensions of (x, y) differ: {sorted(dimensions)}.")
-        # On the host, padding compiles nothing for each size of group.
-        numpy: Any = jnp if is_traced(groups) else np
-        sizes = [len(group.x) for group in groups]
-
-        def join(arrays: list, axes: int) -> Array:
-            padded = []
-            for array, size in zip(arrays, sizes, strict=True):
-                array = np.ones((size,) * axes, bool) if array is None else numpy.asarray(array)
-                widths = [(0, max(sizes) - size)] * axes + [(0, 0)] * (array.ndim - axes)
-                padded.append(numpy.pad(array, widths))
-            return jnp.asarray(numpy.stack(padded))
-
-        fields, remainders, coordinates = {}, [], []
-        for side, name in enumerate("xy"):
-            names = next(filter(None, (group.coordinates[side] for group in groups)), None)
-            parts = [group._arranged(side, names, numpy) for group in groups]
-            fields[name] = join([points for points, _ in parts], 1)
-            keeps = any(group.remainders[side] is not None for group in groups)
-            remainders.append(Remainder(join([rest for _, rest in parts], 1)) if keeps else None)
-            coordinates.append(names)
-        masked = len(set(sizes)) > 1 or any(group.mask is not None for group in groups)
-        restricted = any(group.allowed is not None for group in groups)
-        fields["mask"] = join([group.mask for group in groups], 1) if masked else None
-        fields["allowed"] = join([group.allowed for group in groups], 2) if restricted else None
-        return replace(groups[0], **fields, remainders=(*remainders,), coordinates=(*coordinates,))
-
-    def _arranged(self, side: int, names: Labels | None, numpy: Any) -> list[Any]:
-        """One side's points and their remainder, with the coordinates in the order of `names`."""
-        points, remainder = numpy.asarray((self.x, self.y)[side]), self.remainders[side]
-        parts = [points, numpy.zeros_like(points) if remainder is None else remainder.values]
-        own = self.coordinates[side]
-        order = None if names is None or own is None else names.places_in(own, "Two groups")
-        return parts if order is None else [numpy.asarray(part)[:, order] for part in parts]
+        sizes = [group.x.shape[:1] for group in groups]
+        mask = stack_marks([group.mask for group in groups], sizes, marks_padding=True)
+        allowed = stack_marks([group.allowed for group in groups], [2 * size for size in sizes])
+        return replace(groups[0], **stack_sides(groups), mask=mask, allowed=allowed)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
