@@ -20,6 +20,7 @@ from jaxgap._core.labels import Labels
 from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.gated import GatedCost
 from jaxgap._costs.kernel import FeatureMap, KernelCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
@@ -36,6 +37,7 @@ _MODELS: dict[str, tuple[type, tuple[str, ...]]] = {
     "LinearCost": (LinearCost, ("theta", "features", "base")),
     "KernelCost": (KernelCost, ("matrix", "of_x", "of_y")),
     "FeatureMap": (FeatureMap, ("origin", "reach", "scale", "landmarks", "mixing")),
+    "GatedCost": (GatedCost, ("cost", "gate")),
 }
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
@@ -67,7 +69,8 @@ def load(file: File, like: CostLike | None = None, **functions: Any) -> Any:
 
     Args:
         file: A path or a binary file.
-        like: For a model of your own, one of the same form. It gets the stored arrays.
+        like: For a model of your own, one of the same form, without any `GatedCost` round it. It
+            gets the stored arrays.
         functions: Your own parts of a `LinearCost`: `features=` and `base=`, or `base_features=`
             for those of its base.
 
@@ -160,8 +163,10 @@ def _build(
         part = _filled(path or "like", given, [arrays[key] for key in description["own"]])
     else:
         model, fields = _MODELS[description["model"]]
-        parts = zip(description["fields"], fields, strict=True)
-        part = model(*(_build(one, arrays, given, f"{path}_{f}".lstrip("_")) for one, f in parts))
+        # A wrapped model's own parts go by the names that they would have without the wrapper.
+        paths = (path if field == "cost" else f"{path}_{field}".lstrip("_") for field in fields)
+        parts = zip(description["fields"], paths, strict=True)
+        part = model(*(_build(one, arrays, given, own) for one, own in parts))
     return part.labelled(labels) if isinstance(part, AbstractCost) else part
 
 

@@ -65,7 +65,8 @@ def fit(
             pair weighs the same.
         loss: With `epsilon > 0`, `"entropic"` for the entropic gap or `"swap"` for the logistic
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
-            default is `"swap"` for `Pairs` that have several groups or `allowed`.
+            default is `"swap"` for `Pairs` that have several groups or `allowed`. With `epsilon=0`,
+            a `Matching` takes `"hinge"`, the gap with a margin of 1 for each mistake, or `"exact"`.
         shrinkage: The share of the statistical estimate, from 0 for the gap's bare minimiser to 1.
             The default is chosen by validation, unless `epsilon`, a penalty, `bounds` or
             `ambiguity` already say what to minimise.

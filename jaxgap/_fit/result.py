@@ -14,6 +14,7 @@ from jaxgap._fit.held_out import HeldOut
 FAR_FROM_OPTIMAL = 0.25
 _MOST_LISTED = 30
 _LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "the swap loss"}
+_LOSSES["hinge"] = "the hinge loss"
 
 
 class Fit(eqx.Module):
@@ -33,7 +34,7 @@ class Fit(eqx.Module):
             is left at zero, or cannot tell from others, with which it shares its weight.
         standard_errors: What `standard_errors` gives, for a linear model fitted with
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
-        loss_name: `"exact"`, `"entropic"` or `"swap"`.
+        loss_name: `"exact"`, `"hinge"`, `"entropic"` or `"swap"`.
         shrinkage: The share of the statistical estimate in `cost`, where one was considered.
         held_out: A `HeldOut`, where the shrinkage was validated.
         suboptimality: For a linear model, how far `loss` may lie above its minimum. Newton's
@@ -107,14 +108,15 @@ class Fit(eqx.Module):
             notes.append(f"Not identified by the data: {listed}.")
         if self.status != Status.OK:
             return notes
-        if self.loss_name != "exact" and self.names and self._errors() is None:
+        if self.relative_gap is None and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
+        is_bare = self.loss_name == "exact" and not self.shrinkage
         if self.held_out is not None and not self.held_out.beats_chance:
             notes.append(
                 "NO BETTER THAN CHANCE on held-out pairs, as far as so many can show. Check that "
                 "x[i] was matched with y[i], or get more pairs or other features."
             )
-        elif not self.shrinkage and (self.relative_gap or 0) > FAR_FROM_OPTIMAL:
+        elif is_bare and (self.relative_gap or 0) > FAR_FROM_OPTIMAL:
             notes.append(
                 "The observations are far from optimal even under this cost, so the exact gap is "
                 "the wrong model and its answer may be extreme. Fit with epsilon > 0."

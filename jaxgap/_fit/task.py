@@ -20,7 +20,7 @@ from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
-from jaxgap._costs.base import AbstractCost, AbstractLinearCost, CostLike
+from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.wrapped import as_cost
 from jaxgap._data.observation import AbstractObservation, check_observation
 from jaxgap._losses.transport_gap import as_weights, pooling_shares
@@ -28,7 +28,7 @@ from jaxgap._optimize.constraints import as_bounds
 from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
 
 Result = TypeVar("Result")
-Loss = Literal["entropic", "swap"]
+Loss = Literal["exact", "hinge", "entropic", "swap"]
 Normalization = str | int | tuple[int, ...]
 
 _NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
@@ -92,7 +92,7 @@ class Task(eqx.Module):
     epsilon: Float[Array, ""] | None
     bounds: Any
     ambiguity: AmbiguitySet | None
-    loss: Literal["exact", "entropic", "swap"] = eqx.field(static=True)
+    loss: Loss = eqx.field(static=True)
     normalization: Normalization = eqx.field(static=True)
 
     @staticmethod
@@ -107,8 +107,8 @@ class Task(eqx.Module):
         ambiguity: AmbiguitySet | None = None,
     ) -> "Task":
         check_observation(observed)
-        model: AbstractCost = as_parameters(as_cost("cost", as_parameters(cost)))
-        if isinstance(model, AbstractLinearCost):
+        model: Any = as_parameters(as_cost("cost", as_parameters(cost)))
+        if model.is_linear:
             model = model.with_parameters(as_floats(model.parameter, model.parameters))
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
             raise ValueError("`cost` holds no float arrays, so there is nothing to fit.")
@@ -123,6 +123,8 @@ class Task(eqx.Module):
         bounds = as_data("bounds", bounds)
         if not isinstance(normalization, str):
             normalization = tuple(np.atleast_1d(normalization).tolist())
+        if epsilon is None and normalization != "chance":
+            loss = loss or "exact"  # A margin has no meaning on a scale that is fixed.
         name = _choose_loss(observed, epsilon, loss)
         task = Task(model, *data, epsilon, bounds, ambiguity, name, normalization)
         if normalization != "chance" and not task.is_linear:
@@ -131,7 +133,7 @@ class Task(eqx.Module):
 
     @property
     def is_linear(self) -> bool:
-        return isinstance(self.cost, AbstractLinearCost)
+        return self.cost.is_linear
 
     def pooled(self) -> tuple["Task", list[Check]]:
         """With the observations along one axis and weights that sum to one, in one precision."""
@@ -194,13 +196,13 @@ class Task(eqx.Module):
         return (entry + entry.T) / 2 if self.cost.cone == "semidefinite" else entry
 
 
-def by_name(name: str, values: Any, cost: AbstractCost, leading: str = "") -> Any:
+def by_name(name: str, values: Any, cost: Any, leading: str = "") -> Any:
     """`values`, one a parameter, in the order of the model's names if they have labels."""
-    if not isinstance(cost, AbstractLinearCost) or cost.parameters.ndim not in (1, 2):
+    if values is None or not cost.is_linear or cost.parameters.ndim not in (1, 2):
         return values
     if cost.parameters.ndim == 1:
-        own = cost.labels("features") or cost.labels("x") or Labels(cost.parameter_names())
-        axes = {"parameters": own}
+        known = cost.labels("features"), cost.labels("x"), Labels(cost.parameter_names())
+        axes = {"parameters": next(own for own in known if len(own or ()) == cost.parameters.size)}
     else:
         axes = {"rows": cost.labels("x"), "columns": cost.labels("y")}
     align = Aligner()
@@ -212,9 +214,10 @@ def by_name(name: str, values: Any, cost: AbstractCost, leading: str = "") -> An
 def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str | None) -> Any:
     """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
     if epsilon is None:
-        if loss is not None:
-            raise ValueError("`loss` chooses between the smooth losses, which need `epsilon > 0`.")
-        return "exact"
+        offered = ["exact"] if observed.with_margin() is None else ["hinge", "exact"]
+        if loss not in (None, *offered):
+            raise ValueError(f"`loss` must be in {offered} here: smooth ones need `epsilon > 0`.")
+        return loss or offered[0]
     if loss is None:
         # `allowed` can split one group into many.
         several = math.prod(observed.batch_shape) > 1 or observed.option("allowed") is not None
