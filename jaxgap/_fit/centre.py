@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from jaxgap._core.loops import eager_while
 from jaxgap._core.numerics import divide
@@ -34,13 +34,13 @@ class _Search(NamedTuple):
     budget: Array
     # The sum and number of the points found to have gap zero.
     total: Array
-    count: Array
+    found: Array
     answer: Array
     value: Array
 
 
 def centred(
-    stage: DescentFit, run: Descent, estimate: Array, shrinkage: ArrayLike, controls: Controls
+    stage: DescentFit, run: Descent, estimate: Array, shrinkage: Array, controls: Controls
 ) -> Descent:
     """The run, ending at `shrinkage` of the way from a central minimiser to the estimate."""
     plain = Controls(max_steps=controls.max_steps, progress=controls.progress)
@@ -92,7 +92,7 @@ def _after(
     search = search._replace(
         number=search.number + 1,
         total=search.total + jnp.where(gap == 0, found, 0),
-        count=search.count + (gap == 0),
+        found=search.found + (gap == 0),
         answer=jnp.where(is_kept, found, point),
         value=jnp.where(is_kept, gap, value),
     )
@@ -100,7 +100,7 @@ def _after(
 
 
 def _aimed(stage: DescentFit, search: _Search, estimate: Array, shrinkage: Array) -> _Search:
-    mean, region = search.total / search.count, stage.linear.region
+    mean, region = search.total / search.found, stage.linear.region
     ways = np.random.default_rng(0).normal(size=(_DESCENTS // 2 + 1, *mean.shape))
     way = jnp.asarray(ways, mean.dtype)[search.number // 2] * (1 - 2 * (search.number % 2))
     # A parameter that the data cannot tell from others would drift for nothing.

@@ -93,14 +93,15 @@ def _gaussian(task: Task) -> tuple[Array, Array]:
             return jnp.sum(left * axes[split:], 1)
         return product(left, axes[split:].T)
 
-    values, of_x, of_y = jax.vmap(block)(RIDGES.astype(dtype)), scale[:split], scale[split:]
+    values, of_x, of_y = jax.vmap(block)(jnp.asarray(RIDGES, dtype)), scale[:split], scale[split:]
     if cost.parameters.ndim == 1:
         return values, of_x * of_y
     units = jnp.outer(of_x, of_y)
     if cost.cone != "semidefinite":
         return values, units
     # One change of basis for both sides keeps a metric a metric.
-    common = jnp.outer(*[jnp.sqrt(of_x) * jnp.sqrt(of_y)] * 2)
+    root = jnp.sqrt(of_x) * jnp.sqrt(of_y)
+    common = jnp.outer(root, root)
     return values * divide(units, common)[None], common
 
 
@@ -162,7 +163,8 @@ def _logistic(task: Task, seen: Array) -> tuple[Array, Array]:
             curvature = product(rows.T, rows) + ridge * jnp.eye(len(point), dtype=dtype)
             return jnp.maximum(point - jnp.linalg.solve(curvature, slope * free), floor)
 
-        return (fold_range(_NEWTON_STEPS, newton, point),) * 2
+        point = fold_range(_NEWTON_STEPS, newton, point)
+        return point, point
 
-    values = lax.scan(follow, jnp.zeros_like(scale), RIDGES.astype(dtype))[1] * scale[None]
+    values = lax.scan(follow, jnp.zeros_like(scale), jnp.asarray(RIDGES, dtype))[1] * scale[None]
     return values.reshape(-1, *cost.parameters.shape), jnp.ones_like(cost.parameters)

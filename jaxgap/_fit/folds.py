@@ -1,7 +1,7 @@
 """Cross-validation folds of observed matchings: by group, or by pair if groups are few."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,8 @@ from jaxgap._core.numerics import divide
 from jaxgap._core.trees import replace
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.task import Task
+
+Integers = Array | np.ndarray | int
 
 _FOLDS, _FEWEST_GROUPS = 5, 3
 # Validation sees at most this many pairs of a group, and in all.
@@ -48,8 +50,8 @@ class Plan(NamedTuple):
     def pairs(self) -> int:
         return self.groups * self.size
 
-    def fold_of(self, group: ArrayLike, rank: ArrayLike) -> Array:
-        return (group * self.cuts + rank % self.cuts) % self.folds  # pyright: ignore[reportReturnType]
+    def fold_of(self, group: Integers, rank: Integers) -> Any:
+        return (group * self.cuts + rank % self.cuts) % self.folds
 
 
 class Blocks(NamedTuple):
@@ -109,5 +111,5 @@ def cut_blocks(
         kept = one.subset(lambda ranks: ranks % count == part).sample(size)
         return Blocks(kept, weight * divide(kept.mass(), one.mass()).astype(weight.dtype))
 
-    chosen = jax.tree.map(lambda leaf: leaf[groups], (task.observed, task.weights))
-    return jax.vmap(block)(*chosen, parts)
+    observed, weights = jax.tree.map(lambda leaf: leaf[groups], (task.observed, task.weights))
+    return jax.vmap(block)(observed, weights, jnp.asarray(parts))

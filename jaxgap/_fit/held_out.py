@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._core.broadcast import over_axes
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import divide, finite, log_mass
 from jaxgap._costs.base import AbstractLinearCost
@@ -65,10 +66,7 @@ def priced(cost: AbstractLinearCost, parameters: Array, blocks: AbstractObservat
 
 
 def open_cells(blocks: Blocks) -> Bool[Array, "*blocks n n"]:
-    cells = lambda one: one.open_cells()  # noqa: E731
-    for _ in blocks.weights.shape:
-        cells = jax.vmap(cells)
-    return cells(blocks.observed)
+    return over_axes(lambda one: one.open_cells(), blocks.weights.ndim)(blocks.observed)
 
 
 def swap_errors(

@@ -4,7 +4,7 @@ The minimiser is the best estimate where matches are optimal, and learns their n
 are not. So it is blended with a statistical estimate, on a common scale.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -76,7 +76,7 @@ def _split(task: Task) -> tuple[Task, list[Check], Folds | None]:
 
 
 class _FoldFits(NamedTuple):
-    count: Array
+    fold: Array
     estimates: Float[Array, "folds ..."]
     minimisers: Float[Array, "solved ..."]
     is_optimal: Array
@@ -88,7 +88,7 @@ def _validate(
     plain = Controls(max_steps=controls.max_steps, progress=controls.progress)
 
     def fit_fold(fits: _FoldFits) -> _FoldFits:
-        own = prepare_descent(_training(folds, fits.count), checks)
+        own = prepare_descent(_training(folds, fits.fold), checks)
         start = _start(own, fits)
         run, _ = own.descend(start, Penalty(), plain, np.int32(_FOLD_STEPS))
         return _record(own, fits, start, run.params, run.value)
@@ -100,7 +100,7 @@ def _validate(
 
 
 _training = eqx.filter_jit(Folds.training)
-_is_unfinished = jax.jit(lambda fits: fits.count < len(fits.minimisers))
+_is_unfinished = jax.jit(lambda fits: fits.fold < len(fits.minimisers))
 
 
 @eqx.filter_jit
@@ -115,23 +115,23 @@ def _estimate(stage: DescentFit, folds: Folds) -> tuple[Array, _FoldFits]:
 
 @eqx.filter_jit
 def _start(stage: DescentFit, fits: _FoldFits) -> Array:
-    return stage.linear.point_along(fits.estimates[fits.count], stage.start)
+    return stage.linear.point_along(fits.estimates[fits.fold], stage.start)
 
 
 @eqx.filter_jit
 def _record(stage: DescentFit, fits: _FoldFits, start: Array, end: Array, gap: Array) -> _FoldFits:
     estimate, minimiser = map(stage.linear.parameters, (start, end))
     return _FoldFits(
-        fits.count + 1,
-        fits.estimates.at[fits.count].set(estimate),
-        fits.minimisers.at[fits.count].set(minimiser),
+        fits.fold + 1,
+        fits.estimates.at[fits.fold].set(estimate),
+        fits.minimisers.at[fits.fold].set(minimiser),
         fits.is_optimal & (gap == 0),
     )
 
 
 @eqx.filter_jit
 def _choose(
-    stage: DescentFit, folds: Folds, estimate: Array, fits: _FoldFits, forced: Array, most: Array
+    stage: DescentFit, folds: Folds, estimate: Array, fits: _FoldFits, forced: Any, most: Any
 ) -> _Choice:
     coordinates = stage.linear
     forced = jnp.where(coordinates.is_homogeneous(), forced, 0)
@@ -140,4 +140,4 @@ def _choose(
     )
     start = jnp.where(fits.is_optimal & (shrinkage < 1), fits.minimisers[0], estimate)
     points = jax.vmap(coordinates.point_along, (0, None))(jnp.stack([estimate, start]), stage.start)
-    return _Choice(shrinkage, *points, jnp.where(shrinkage < 1, most, 1), held_out)
+    return _Choice(shrinkage, points[0], points[1], jnp.where(shrinkage < 1, most, 1), held_out)

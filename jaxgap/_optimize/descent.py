@@ -112,7 +112,7 @@ def count_items(data: PyTree) -> int:
 
 @eqx.filter_jit
 def _begin(
-    problem: Minimization, solver: Solver, params: PyTree, state: Any, max_steps: int, budget: Array
+    problem: Minimization, solver: Solver, params: PyTree, state: Any, max_steps: int, budget: Any
 ) -> Descent:
     history = jnp.full(max_steps, jnp.nan, optax.tree.norm(params).dtype)
     order = None if problem.batch_size is None else jnp.arange(count_items(problem.data))
