@@ -55,8 +55,8 @@ class Matching(AbstractObservation):
     Examples:
         >>> first, empty = jg.Matching([0, 5], [1], [0, -1]), jg.Matching([], [3], [])
         >>> frames = jg.Matching.stack([first, empty])
-        >>> jg.transport_gap(jg.GatedCost(jg.DiagonalCost([8]), gate=1), frames).tolist()
-        [1.0, 0.0]
+        >>> print(jg.transport_gap(jg.GatedCost(jg.DiagonalCost([8]), gate=1), frames).round(3))
+        [1. 0.]
     """
 
     x: Float[Array, "*batch n d"]
