@@ -1,4 +1,4 @@
-"""`transport` and `predict` with `unmatched`, against HiGHS, SciPy and the conditions of optimality."""
+"""`transport` and `predict` with `unmatched`, against HiGHS, SciPy and optimality conditions."""
 
 import jax
 import numpy as np
