@@ -39,6 +39,7 @@ def every_family(n, m, each=3):
         (np.float16(8192 * B + 16384), False, BEST, 90112),
     ],
 )
+@pytest.mark.accelerator
 def test_known_answers(cost, maximize, columns, value):
     result = jg.assign(cost, maximize)
     assert result.columns.tolist() == columns
@@ -106,6 +107,7 @@ def test_bad_arguments_are_named(arguments, cause):
         jg.assign(**arguments)
 
 
+@pytest.mark.accelerator
 def test_a_failed_problem_spares_its_neighbours():
     result = jg.assign([B, B * nan, B + inf, B.T], throw=False)
     assert result.status.tolist() == [0, jg.Status.INVALID_INPUT, jg.Status.INFEASIBLE, 0]
@@ -141,6 +143,7 @@ def test_large_problems():
     assert result.columns[2].tolist() == list(range(1100))[::-1]
 
 
+@pytest.mark.accelerator
 def test_brute_force_with_forbidden_pairs():
     rng = np.random.default_rng(0)
     cost = np.where(rng.random((400, 4, 5)) < 0.55, inf, rng.integers(-3, 4, (400, 4, 5)))
@@ -152,6 +155,7 @@ def test_brute_force_with_forbidden_pairs():
 
 
 @pytest.mark.parametrize("shape", [(80, 80), (9, 14), (14, 9)])
+@pytest.mark.accelerator
 def test_masks_with_warm_starts_and_nan_padding(shape):
     rng = np.random.default_rng(1)
     cost = every_family(*shape, each=6).astype("float32")
@@ -189,6 +193,7 @@ def test_linear_sum_assignment_orders_pairs_as_scipy_does():
     assert (rows.tolist(), columns.tolist()) == ([[1, 2], [0, 2]], [[0, 1], [1, 0]])
 
 
+@pytest.mark.accelerator
 def test_gradient_is_the_matching_and_ignores_padding():
     cost = jnp.array([[4, 1, 3, nan], [2, 0, 5, nan], [3, inf, 2, nan]])
     gradient = jax.grad(lambda c: jg.assign(c, column_mask=[1, 1, 1, 0]).value)(cost)
@@ -200,6 +205,7 @@ def test_hessian_of_a_smooth_cost():
     assert hessian == 6 * 2 * 5
 
 
+@pytest.mark.accelerator
 def test_nested_vmap_in_a_scan_traces_once():
     cost = jnp.asarray(sample("mixtures", 12, 7).reshape(2, 2, 3, 7, 7))
     solve = jax.jit(
@@ -209,5 +215,6 @@ def test_nested_vmap_in_a_scan_traces_once():
         assert_optimal(scale * cost, solve(scale * cost))
 
 
+@pytest.mark.accelerator
 def test_host_doubles_inside_a_trace_keep_their_digits():
     assert jax.jit(lambda: jg.assign(B + 2.0**40).columns)().tolist() == BEST

@@ -25,10 +25,12 @@ def expected(factor=0.5):
 
 
 @pytest.mark.parametrize("function", [halvings, jax.vmap(halvings), jax.vmap(jax.vmap(halvings))])
+@pytest.mark.accelerator
 def test_leading_axes_and_vmap_agree(function):
     np.testing.assert_array_equal(jax.jit(function)(X), expected())
 
 
+@pytest.mark.accelerator
 def test_vmap_over_a_closed_over_value():
     found = jax.vmap(jax.jit(halvings), (None, 0))(X, jnp.array([0.5, 0.25]))
     np.testing.assert_array_equal(found, [expected(0.5), expected(0.25)])
@@ -36,6 +38,7 @@ def test_vmap_over_a_closed_over_value():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("way", ["leading", "vmap", "shard_map"])
+@pytest.mark.accelerator
 def test_sharded_batch_is_solved_where_it_lies(kind, way):
     mesh = jax.make_mesh((2,), ("batch",), (kind,))
     x = jax.device_put(X, NamedSharding(mesh, P("batch")))

@@ -16,12 +16,14 @@ def printed(example, arguments, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.accelerator
 def test_digits(tmp_path, monkeypatch, capsys):
     text = printed(digits, ["--save", tmp_path / "digits.png"], monkeypatch, capsys)
     before, after = map(float, re.findall(r": ([\d.]+)% of", text))
     assert 100 - after < (100 - before) / 2 and after == pytest.approx(95, abs=0.8), text
 
 
+@pytest.mark.accelerator
 def test_trade(data_dir, tmp_path, monkeypatch, capsys):
     arguments = [data_dir / "trade/trade.csv", "--save", tmp_path / "trade.png"]
     rows = printed(trade, arguments, monkeypatch, capsys).splitlines()[1:5]

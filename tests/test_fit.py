@@ -130,6 +130,7 @@ def test_a_base_sets_the_scale_unless_the_features_cancel_it():
     np.testing.assert_allclose(fitted([3, 1, 0, 0, 0]).loss, free, rtol=5e-4)
 
 
+@pytest.mark.accelerator
 def test_a_fixed_entry_and_bounds_under_jit_and_vmap():
     @jax.jit
     @jax.vmap
@@ -170,6 +171,7 @@ def test_ambiguity_minimises_the_gap_of_the_worst_groups():
 
 
 @pytest.mark.thorough
+@pytest.mark.accelerator
 def test_a_sharded_fit_agrees_with_one_device():
     mesh = jax.make_mesh((2,), ("groups",))
     pairs = jax.device_put(jg.Pairs(X, NOISY), NamedSharding(mesh, PartitionSpec("groups")))
@@ -177,6 +179,7 @@ def test_a_sharded_fit_agrees_with_one_device():
     np.testing.assert_allclose(jg.fit(DIAGONAL, pairs).loss, expected.loss, rtol=2e-4)
 
 
+@pytest.mark.accelerator
 def test_a_table_of_optimal_flows_gives_back_its_cost():
     rng, theta = np.random.default_rng(0), np.array([1.0, -2.0, 0.5])
     features, plans, units = rng.normal(size=(10, 8, 9, 3)), np.zeros((10, 8, 9)), []

@@ -24,6 +24,7 @@ def on_mesh(x, kind):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("way", ["leading", "vmap", "shard_map"])
+@pytest.mark.accelerator
 def test_assign_solves_a_sharded_batch_where_it_lies(kind, way):
     def solve(cost):
         gradient = jax.grad(lambda cost: jg.assign(cost).value.sum())(cost)
@@ -43,6 +44,7 @@ def test_assign_solves_a_sharded_batch_where_it_lies(kind, way):
         jax.block_until_ready(compiled(on_mesh(spoiled, kind)))
 
 
+@pytest.mark.accelerator
 def test_eager_call_with_an_unsharded_mask_and_warm_start():
     mask = np.random.default_rng(0).random((4, 7)) < 0.7
     cost = on_mesh(COST, AxisType.Explicit)
@@ -51,6 +53,7 @@ def test_eager_call_with_an_unsharded_mask_and_warm_start():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.accelerator
 def test_one_matrix_sharded_by_rows(kind):
     assert_optimal(COST[0], jax.device_get(jg.assign(on_mesh(COST[0], kind))))
 

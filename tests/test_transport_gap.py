@@ -31,6 +31,7 @@ def scipy_gaps(x, y, weights=WEIGHTS):
     return np.array([gap_of(costs) for costs in metric_costs(np.diag(weights), x, y)])
 
 
+@pytest.mark.accelerator
 def test_gap_and_gradients_are_those_of_the_observed_less_the_optimal_pairs(dtype):
     gaps, (of_cost, of_pairs) = gaps_and_gradients(jg.DiagonalCost(WEIGHTS), jg.Pairs(X, NOISY))
     best = matched(metric_costs(np.diag(WEIGHTS), X, NOISY), NOISY)
@@ -92,6 +93,7 @@ def test_terms_of_one_side_alone_have_no_relative_gap():
             jg.relative_gap(cost, jg.Pairs(*np.random.default_rng(seed).normal(size=(2, 20, 2))))
 
 
+@pytest.mark.accelerator
 def test_ott_euclidean_has_a_finite_gradient_where_points_coincide():
     from ott.geometry.costs import Euclidean
 
@@ -104,6 +106,7 @@ def test_ott_euclidean_has_a_finite_gradient_where_points_coincide():
     np.testing.assert_allclose(gradient, [[-0.3, -0.4], [0.6, 0.8]], atol=1e-6)
 
 
+@pytest.mark.accelerator
 def test_ragged_groups_forbidden_pairs_and_failures_keep_to_themselves():
     sizes = np.array([20, 1, 0, 7, 12, 20])
     mask = np.arange(20) >= 20 - sizes[:, None]
@@ -142,6 +145,7 @@ def test_bad_values_raise_under_jit_and_grad():
         jax.block_until_ready(gaps_and_gradients(jg.DiagonalCost([1, np.nan, 1]), jg.Pairs(X, Y)))
 
 
+@pytest.mark.accelerator
 def test_a_coupling_has_the_gap_of_the_pairs_that_it_counts():
     counts = np.random.default_rng(4).integers(4, size=(5, 7))
     rows, columns = np.repeat(np.argwhere(counts >= 0), counts.ravel(), axis=0).T
@@ -196,6 +200,7 @@ def test_quadratic_costs_make_no_cube_and_the_backward_pass_no_matrix():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.accelerator
 def test_a_sharded_batch_is_not_gathered(kind):
     mesh = jax.make_mesh((2,), ("groups",), (kind,))
     pairs = jax.device_put(jg.Pairs(X, NOISY), NamedSharding(mesh, PartitionSpec("groups")))
