@@ -48,7 +48,7 @@ def test_recovers_a_metric_in_any_units(start, allowance):
         costs = metric_costs(matrix, x, y)
         np.testing.assert_allclose(costs.mean() - np.einsum("gii->", costs) / 800, 1, rtol=1e-4)
         converted = matrix_of(jg.fit(start, jg.Pairs(x * units, y * units)).cost)
-        np.testing.assert_allclose(converted * np.outer(units, units), matrix, atol=1e-3)
+        np.testing.assert_allclose(converted * np.outer(units, units), matrix, atol=0.1 * allowance)
 
 
 @pytest.mark.parametrize("start", [DIAGONAL, FULL])

@@ -87,7 +87,7 @@ class SquaredDistance(NamedTuple):
 
         Not if outliers or far clusters set that mean, since the move would cost digits.
         """
-        plain, weighed = self._moves(partners)
+        plain, weighed = lax.stop_gradient(self._moves(partners))
         squares = jnp.abs(thin_sum(plain * weighed))
         usual = jnp.mean(squares * _USUAL > squares.mean(), dtype=squares.dtype) > 0.75
         x, weighed_x = (
@@ -98,7 +98,7 @@ class SquaredDistance(NamedTuple):
 
     def _moves(self, partners: Partners) -> tuple[Array, Array]:
         rows = partners.of_rows
-        return lax.stop_gradient((self.y[rows] - self.x, self.weighed_y[rows] - self.weighed_x))
+        return self.y[rows] - self.x, self.weighed_y[rows] - self.weighed_x
 
     def row_loader(self) -> Callable[[Array], Float[Array, " m"]]:
         """Written out, so that a row of a thin distance is one vectorised pass."""
@@ -138,7 +138,8 @@ class SquaredDistance(NamedTuple):
         if partners is None:
             still = jnp.zeros_like(self.x)
             return still, still, jnp.zeros_like(self.y), jnp.zeros((1, 1), bool)
-        plain, weighed = moves = self._moves(partners)
+        moves = self._moves(partners)
+        plain, weighed = lax.stop_gradient(moves)
 
         def square(plain: Array, weighed: Array) -> Array:
             return jnp.abs(thin_sum(plain * weighed))
