@@ -40,6 +40,13 @@ def _docstring_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, jg=jaxgap)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Each compiled program holds memory maps, of which Linux allows a process only so many."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     """Run a test in both precisions, with JAX's x64 mode set to suit."""

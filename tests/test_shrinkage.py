@@ -114,6 +114,21 @@ def test_a_respected_label_is_no_failure_and_forbidden_pairs_hide_it():
         np.testing.assert_allclose(found.loss, np.mean([*map(gap_of, costs)]), rtol=1e-3)
 
 
+@pytest.mark.thorough
+def test_neither_sorting_nor_an_outlier_spoils_one_small_group():
+    noise, scores = np.array([0.1, 0.2, 0.4, 0.6, 1, 2]), []
+    for seed in range(6):
+        x, error = np.random.default_rng(seed).normal(size=(2, 21, 40, 6))
+        y, order, spoilt = x + noise * error, np.argsort(x[0, :, 0]), x[0].copy()
+        spoilt[3, 0] = 1e4
+        groups = (x[0], y[0]), (x[0, order], y[0, order]), (spoilt, y[0])
+        fits = [jg.fit(jg.DiagonalCost(np.ones(6)), jg.Pairs(*group)) for group in groups]
+        weights = [noise**-2, *(found.cost.weights for found in fits)]
+        scores.append([accuracy(np.diag(own), x[1:], y[1:]) for own in weights])
+    best, *found = np.mean(scores, 0)
+    assert min(found) > best - 0.04, (best, found)
+
+
 def test_shrinkage_is_refused_where_it_has_no_meaning():
     pairs = jg.Pairs(*views(0, 1.0))
     for options in ({"shrinkage": 2}, {"shrinkage": 1, "epsilon": 1}, {"shrinkage": 1, "l1": 1}):

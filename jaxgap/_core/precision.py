@@ -127,7 +127,9 @@ def _interaction(shape: tuple[int, ...], groups: np.ndarray) -> tuple[np.ndarray
     (i, k), (j, m) = (rng.integers(size, size=(2, _SAMPLED_SWAPS)) for size in shape)
     changes = (tables[..., i, j] - tables[..., i, m]) - (tables[..., k, j] - tables[..., k, m])
     changes, size = np.abs(changes).reshape(len(groups), -1), np.fmax.reduce(abs(groups), (1, 2))
-    real = _is_real(changes, size[:, None])
+    # What float32 can hold may be nothing but its rounding.
+    is_wide = (np.nan_to_num(groups) != np.nan_to_num(groups).astype(np.float32)).any((1, 2))
+    real = _is_real(changes, size[:, None]) & is_wide[:, None]
     typical = np.sort(np.where(real, changes, np.inf))[np.arange(len(groups)), real.sum(1) // 4]
     # A feature that few swaps change, as a dummy, is judged by its range.
     width = np.fmax.reduce(np.fmax.reduce(groups, 2) - np.fmin.reduce(groups, 2), 1)

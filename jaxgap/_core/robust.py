@@ -1,6 +1,7 @@
 """The sizes of coordinates, which lie along the last axis, in data with outliers and dummies."""
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxgap._core.numerics import divide, log_mass, reciprocal
@@ -15,6 +16,14 @@ def typical_size(sizes: Float[Array, "... k"], weights: Float[Array, "... 1"]) -
     total = jnp.sum(weights * (sizes > 0), axes, keepdims=True)
     logs = divide(jnp.sum(weights * log_mass(sizes), axes, keepdims=True), total)
     return jnp.where(total > 0, jnp.exp(logs), 0)
+
+
+def typical_difference(points: Float[Array, "... n k"], weights: Float[Array, "... n 1"]) -> Array:
+    """The `typical_size` of the difference of two points of a group, however it is sorted."""
+    order = np.random.default_rng(0).permutation(points.shape[-2])
+    points, weights = points[..., order, :], weights[..., order, :]
+    apart = jnp.abs(points - jnp.roll(points, 1, -2))
+    return typical_size(apart, jnp.minimum(weights, jnp.roll(weights, 1, -2)))
 
 
 def common_scale(centred: Float[Array, "... k"], weights: Float[Array, "... 1"]) -> Array:

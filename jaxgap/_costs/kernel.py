@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import divide, product, reciprocal
-from jaxgap._core.robust import common_scale, typical_size
+from jaxgap._core.robust import common_scale, typical_difference
 from jaxgap._core.spectra import spectrum
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost
@@ -56,8 +56,7 @@ class FeatureMap(eqx.Module):
         chosen = points[jnp.searchsorted(total, marks).clip(max=len(points) - 1)]
         # One that float32 can hold, since a fit that ran in float64 is rounded at its end.
         origin = chosen[central(chosen)].astype("float32").astype(points.dtype)
-        apart, shares = jnp.abs(points - points[::-1]), jnp.minimum(shares, shares[::-1])
-        reach = _REACH * typical_size(apart, shares[:, None])[0]
+        reach = _REACH * typical_difference(points, shares[:, None])[0]
         chosen = jnp.clip(chosen - origin[None], -reach[None], reach[None])
         centred = chosen - chosen.mean(0, keepdims=True)
         scale = common_scale(centred, jnp.full((count, 1), 1 / count, points.dtype))
@@ -115,7 +114,7 @@ class KernelCost(AbstractLinearCost):
 
     def embeddings(self, x: Array, y: Array) -> tuple[Array, Array]:
         if self.of_x is None or self.of_y is None:
-            raise ValueError("`KernelCost()` has no features yet. Use the `cost` of its `fit`.")
+            raise ValueError("`KernelCost()` has no features yet. First `fit` it alone to `Pairs`.")
         return self.of_x(x), self.of_y(y)
 
     def parameter_names(self) -> tuple[str, ...]:

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgap._core.double_word import DoubleWord, kept_apart
 from jaxgap._core.inputs import as_numbers, batch_shape, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
-from jaxgap._core.numerics import product
-from jaxgap._core.precision import Remainder, as_table
+from jaxgap._core.numerics import finite, product
+from jaxgap._core.precision import CONSTANT, Remainder, as_table
 from jaxgap._core.status import Check
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
@@ -175,10 +175,7 @@ class Flows(AbstractTable):
         chex.assert_shape(self.features, (*cells.shape, len(self.names)))
         features = self.features
         if self.remainder is not None:
-            words = DoubleWord(features, jnp.asarray(self.remainder.values, features.dtype))
-            words = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), kept_apart(words))
-            words = words.where(cells[None] & jnp.isfinite(words.high), jnp.inf)
-            features = jnp.moveaxis(Shift.to_minima(lax.stop_gradient(words)).reduced(words), 0, -1)
+            features = _levelled(features, self.remainder, cells)
         return jnp.where(cells[:, :, None] & jnp.isfinite(features), features, 0)
 
     def _order(self, cost: AbstractCost) -> np.ndarray | None:
@@ -203,6 +200,17 @@ class Flows(AbstractTable):
         bad = cells[:, :, None] & ~jnp.isfinite(self.features)
         message = "Cell {cell} has a NaN or infinite feature ({culprits}): forbid it."
         return check_cells(bad.any(axis=2), message, labels=self.names, culprits=bad.any((0, 1)))
+
+
+def _levelled(features: Array, remainder: Remainder, cells: Array) -> Float[Array, "n m p"]:
+    """Less the least of each row and column, for those features that rounding has touched."""
+    words = kept_apart(DoubleWord(features, jnp.asarray(remainder.values, features.dtype)))
+    words = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), words)
+    words = words.where(cells[None] & jnp.isfinite(words.high), jnp.inf)
+    reduced = Shift.to_minima(lax.stop_gradient(words)).reduced(words)
+    reduced = jnp.where(jnp.abs(reduced) <= CONSTANT * jnp.abs(words.high), 0, reduced)
+    is_rounded = (finite(words.remainder) != 0).any((1, 2), keepdims=True)
+    return jnp.moveaxis(jnp.where(is_rounded, reduced, words.high), 0, -1)
 
 
 def read_features(

@@ -19,7 +19,7 @@ from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._costs.clouds import Cloud, check_resolution, whole_costs
 from jaxgap._data.observation import AbstractObservation
-from jaxgap._data.points import Side, in_order_of, read_sides
+from jaxgap._data.points import Side, in_order_of, pulled_in, read_sides
 from jaxgap._data.stacking import stack_marks, stack_padded, stack_sides
 from jaxgap._solvers.assignment.partial import match_partly
 from jaxgap._solvers.prices import Prices, bordered, bordered_plan
@@ -178,6 +178,10 @@ class Matching(AbstractObservation):
         found = match_partly(DoubleWord(costs[:-1, :-1]), prices, self.x_mask, self.y_mask)
         best = self._with_border(jax.nn.one_hot(found.columns, len(self.y)))
         return jnp.where(found.status == Status.OK, best, jnp.nan)
+
+    def without_outliers(self) -> Self:
+        x, y = map(pulled_in, (self.x, self.y), self._real())
+        return replace(self, x=x, y=y)
 
     def with_margin(self) -> Self:
         """A rival gains 1 for each observed pair that it drops, and each other that it makes."""

@@ -55,6 +55,19 @@ def in_order_of(cost: AbstractCost, axis: Any, side: Side, names: Labels | None)
     return side if order is None else jax.tree.map(lambda part: part[..., order], side)
 
 
+def pulled_in(points: Array, mass: Array) -> Array:
+    """The points, with far outliers among those that have mass moved nearer."""
+    if not len(points):
+        return points
+    filled = Cloud(points, None, mass > 0).filled().points
+    centre = filled[central(filled)][None]
+    apart = jnp.where(mass[:, None] > 0, jnp.abs(filled - centre), 0)
+    # A geometric mean, which the outliers hardly move. A dummy's zeros do not count.
+    counts = (apart > 0).sum(0, keepdims=True, dtype=apart.dtype)
+    reach = _OUTLYING * jnp.exp(divide(log_mass(apart).sum(0, keepdims=True), counts))
+    return jnp.where(apart > reach, centre + reach * jnp.sign(filled - centre), points)
+
+
 class AbstractPoints(AbstractTransport):
     """What `Pairs` and `Coupling` share."""
 
@@ -121,14 +134,5 @@ class AbstractPoints(AbstractTransport):
         return Embedded(*map(jnp.subtract, sides, means), *shares)
 
     def without_outliers(self) -> Self:
-        def pulled_in(points: Array, mass: Array) -> Array:
-            filled = Cloud(points, None, mass > 0).filled().points
-            centre = filled[central(filled)][None]
-            apart = jnp.where(mass[:, None] > 0, jnp.abs(filled - centre), 0)
-            # A geometric mean, which the outliers hardly move. A dummy's zeros do not count.
-            counts = (apart > 0).sum(0, keepdims=True, dtype=apart.dtype)
-            reach = _OUTLYING * jnp.exp(divide(log_mass(apart).sum(0, keepdims=True), counts))
-            return jnp.where(apart > reach, centre + reach * jnp.sign(filled - centre), points)
-
         x, y = map(pulled_in, (self.x, self.y), self.margins())
         return replace(self, x=x, y=y)

@@ -21,7 +21,7 @@ from jaxgap._optimize.descent import Descent
 
 _DESCENTS, _STEPS = 6, 150
 # How far off they start, as a share of the point's length.
-_REACH = 0.5
+_REACH = 1.0
 # So many cells leave too narrow a set to be worth the solves.
 _MOST_CELLS = 2**18
 

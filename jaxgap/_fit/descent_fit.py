@@ -157,9 +157,9 @@ def _conclude(
                 factor * value,
                 factor * history,
             )
-        # An estimate breaks the minimiser's ties, and on its own needs no convergence.
-        tied, stops = _unless(shrinkage > 0, verdicts[:1]), _unless(shrinkage == 1, stops)  # pyright: ignore[reportOperatorIssue]
-        checks, extras["relative_gap"] = [*checks, *tied, *stops, verdicts[1]], relative
+        # An estimate breaks ties, beats chance but for outliers, and alone needs no convergence.
+        verdicts, stops = _unless(shrinkage > 0, verdicts), _unless(shrinkage == 1, stops)  # pyright: ignore[reportOperatorIssue]
+        checks, extras["relative_gap"] = [*checks, verdicts[0], *stops, verdicts[1]], relative
     else:
         checks += [*_judge_smooth(stage, objective, value), *stops]
     status = pooled_status(checks)

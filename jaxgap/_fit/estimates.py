@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.loops import fold_range
 from jaxgap._core.numerics import divide, finite, product, reciprocal
-from jaxgap._core.robust import common_scale, typical_size
+from jaxgap._core.robust import common_scale, typical_difference, typical_size
 from jaxgap._core.spectra import clip_eigenvalues
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._data.observation import AbstractObservation
@@ -26,6 +26,8 @@ _MOST_COORDINATES, _MOST_FEATURES = 4096, 512
 # A pair is drawn in once a coordinate is this many typical differences from the centre, which is
 # over three standard deviations of a Gaussian.
 _OUTLYING, _RECENTRINGS = 4.5, 4
+# From this many times as far, it counts for less and less.
+_WILD = 4
 _SWAP_BLOCK, _MOST_SWAPPED, _NEWTON_STEPS = 8, 16_384, 2
 
 
@@ -44,18 +46,19 @@ def _widths(task: Task) -> list[int] | None:
 def has_estimates(task: Task) -> bool:
     if (widths := _widths(task)) is None:
         return task.cost.parameters.size <= _MOST_FEATURES
-    return sum(widths) <= _MOST_COORDINATES
+    return task.cost.parameters.ndim == 1 or sum(widths) <= _MOST_COORDINATES
 
 
 def estimates(task: Task, seen: Bool[Array, "..."]) -> Path:
     """For a pooled task. Parameters that are not `seen` get no weight."""
     pairs = jax.vmap(lambda one: one.mass())(task.observed)
     pairs = jnp.where(jnp.asarray(task.weights) > 0, pairs, 0).sum()
-    # The usual ridge is in proportion to the total variance, which is about one for a kernel.
+    # The usual ridge is in proportion to the variance inverted: about one for a kernel or diagonal.
     if (widths := _widths(task)) is None:
         values, units, width = *_logistic(task, seen), task.cost.parameters.size
     else:
-        values, units, width = *_gaussian(task), 1 if task.cost.variants else sum(widths)
+        values, units, width = *_gaussian(task), sum(widths)
+        width = 1 if task.cost.variants or task.cost.parameters.ndim == 1 else width
     values = jax.vmap(lambda one: _into_cone(task.cost, jnp.where(seen, finite(one), 0)) * units)(
         values
     )
@@ -85,17 +88,15 @@ def _gaussian(task: Task) -> tuple[Array, Array]:
         points = _drawn_in(task.observed, points, weights)
         scale = common_scale(points, weights)
     rows = (jnp.sqrt(weights) * points * scale[None, None]).reshape(-1, len(scale))
+    if cost.parameters.ndim == 1:
+        return _by_coordinate(rows[:, :split], rows[:, split:]), scale[:split] * scale[split:]
     variances, axes = jnp.linalg.eigh(finite(product(rows.T, rows)))
 
     def block(ridge: Array) -> Array:
         left = -axes[:split] / (jnp.maximum(variances, 0) + ridge)[None]
-        if cost.parameters.ndim == 1:
-            return jnp.sum(left * axes[split:], 1)
         return product(left, axes[split:].T)
 
     values, of_x, of_y = jax.vmap(block)(jnp.asarray(RIDGES, dtype)), scale[:split], scale[split:]
-    if cost.parameters.ndim == 1:
-        return values, of_x * of_y
     units = jnp.outer(of_x, of_y)
     if cost.cone != "semidefinite":
         return values, units
@@ -103,6 +104,13 @@ def _gaussian(task: Task) -> tuple[Array, Array]:
     root = jnp.sqrt(of_x) * jnp.sqrt(of_y)
     common = jnp.outer(root, root)
     return values * divide(units, common)[None], common
+
+
+def _by_coordinate(x: Float[Array, "n d"], y: Float[Array, "n d"]) -> Float[Array, "ridges d"]:
+    """The same for a diagonal cost, which takes its coordinates to be independent."""
+    xx, xy, yy = (jnp.sum(a * b, 0, keepdims=True) for a, b in ((x, x), (x, y), (y, y)))
+    ridges = jnp.asarray(RIDGES, x.dtype)[:, None]
+    return xy / (jnp.maximum(xx * yy - xy**2, 0) + ridges * (xx + yy + ridges))
 
 
 def _centred(observed: AbstractObservation, points: Array, weights: Array) -> Array:
@@ -116,13 +124,12 @@ def _centred(observed: AbstractObservation, points: Array, weights: Array) -> Ar
 
 def _drawn_in(observed: AbstractObservation, points: Array, weights: Array) -> Array:
     """Centred, with each outlying pair shrunk as a whole, which keeps its linear relations."""
-    apart = jnp.abs(points - jnp.roll(points, 1, 1))
-    reach = _OUTLYING * typical_size(apart, jnp.minimum(weights, jnp.roll(weights, 1, 1)))
+    reach = _OUTLYING * typical_difference(points, weights)
 
     def recentre(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centred = _centred(observed, points, weights * state[1])
         excess = divide(jnp.abs(centred), reach).max(-1, keepdims=True)
-        return centred, 1 / jnp.maximum(excess, 1)
+        return centred, 1 / (jnp.maximum(excess, 1) * jnp.maximum(excess / _WILD, 1))
 
     centred, shrunk = fold_range(_RECENTRINGS, recentre, (points, jnp.ones_like(weights)))
     return centred * shrunk

@@ -77,7 +77,8 @@ class Fit(eqx.Module):
         if (held := self.held_out) is not None and self.status == Status.OK:
             lines.append(
                 f"held out, in groups of {held.group_size:.3g}: {held.accuracy:.1%} matched "
-                f"(chance {held.chance:.1%}), relative gap {held.relative_gap:.2g} (chance inf)"
+                f"(chance {held.chance:.1%}), relative gap {held.relative_gap:.2g} "
+                "(chance: infinite)"
             )
         return "\n".join([*lines, *self._parameter_lines(), *self._notes()])
 

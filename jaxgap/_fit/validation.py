@@ -78,10 +78,10 @@ def choose_shrinkage(
     )(shrinkages).soft
     pairs = folds.plan.pairs * solved / folds.plan.folds
     best = jnp.argmin(_scores(soft, _GAP_DOUBT * (1 - shrinkages), pairs))
-    is_kept = is_optimal & (
-        soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5) + (_SLIP / pairs) ** 2
-    )
-    share = jnp.where(jnp.isnan(forced), jnp.where(is_kept, 0, shrinkages[best]), forced)
+    is_kept = is_optimal & (soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5))
+    # Even then it keeps a share, which draws the estimate away from the edge of the optimal costs.
+    chosen = jnp.where(is_kept, 0, shrinkages[jnp.maximum(best, is_optimal)])
+    share = jnp.where(jnp.isnan(forced), chosen, forced)
     counted = (jnp.arange(len(costs)) < solved) | (share == 1)
     return share, report(blend(share), cells, jnp.where(counted[:, None], blocks.weights, 0))
 
