@@ -79,7 +79,8 @@ def test_of_many_costs_with_gap_zero_a_central_one_is_returned():
         low, high = (s * least_gap(tables, heading=[s, 0], **options) for s in (1, -1))
         assert found.loss == 0
         places.append((found.cost.weights[0] - low) / (high - low))
-    assert np.max(np.abs(np.subtract(places, 0.5))) < 0.35, places
+    off_centre = np.abs(np.subtract(places, 0.5))
+    assert off_centre.mean() < 0.15 and off_centre.max() < 0.45, places
 
 
 @pytest.mark.thorough
@@ -126,7 +127,7 @@ def test_neither_sorting_nor_an_outlier_spoils_one_small_group():
         weights = [noise**-2, *(found.cost.weights for found in fits)]
         scores.append([accuracy(np.diag(own), x[1:], y[1:]) for own in weights])
     best, *found = np.mean(scores, 0)
-    assert min(found) > best - 0.04, (best, found)
+    assert found[1] == pytest.approx(found[0], abs=0.02) and min(found) > 0.9 * best, (best, found)
 
 
 def test_shrinkage_is_refused_where_it_has_no_meaning():

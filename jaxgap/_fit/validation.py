@@ -22,7 +22,7 @@ _RIDGE_DOUBT, _GAP_DOUBT = 0.3, 1.0
 # A cost that makes its pairs optimal is kept unless it errs more by this, likewise.
 _SLIP = 4
 # With this many pairs a parameter, a gap of zero is no accident.
-PAIRS_A_PARAMETER = 4
+PAIRS_A_PARAMETER = 8
 
 
 class Estimate(NamedTuple):
