@@ -41,7 +41,7 @@ class SquashedAffinity(jg.AbstractLinearCost):
 
 def test_a_linear_cost_gets_the_convex_fit():
     x, y = metric_pairs(1, np.eye(3), groups=8, pairs=12, noise=0.4)
-    found = jg.fit(Manhattan(jnp.zeros(3)), jg.Pairs(x, y))
+    found = jg.fit(Manhattan(jnp.zeros(3)), jg.Pairs(x, y), shrinkage=0)
     expected = least_gap(list(abs(x[:, :, None] - y[:, None])), (0, np.inf))
     assert found.loss == pytest.approx(expected, rel=1e-3) and "weights[2]" in str(found)
 

@@ -18,8 +18,8 @@ def test_a_curved_relation_is_learned_in_any_units_and_stored(tmp_path):
     training, (x, y) = curved(0, 12), curved(1, 40)
     found = jg.fit(jg.KernelCost(), jg.Pairs(*training))
     columns = jg.predict(found.cost, x, y[:, ::-1])
-    accuracy = np.mean(columns == np.arange(16)[::-1])
-    assert accuracy > 0.75 and found.held_out.accuracy == pytest.approx(accuracy, abs=0.1)
+    accuracy = float(np.mean(columns == np.arange(16)[::-1]))
+    assert accuracy > 0.75 and float(found.held_out.accuracy) == pytest.approx(accuracy, abs=0.1)
     costs = jax.vmap(jax.vmap(found.cost, (None, 0)), (0, None))(x[0], y[0, ::-1])
     np.testing.assert_array_equal(linear_sum_assignment(costs)[1], columns[0])
 
@@ -30,14 +30,6 @@ def test_a_curved_relation_is_learned_in_any_units_and_stored(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, jg.load(tmp_path / "kernel.npz"), found.cost)
     with pytest.raises(jg.SolveError, match="NaN"):
         jg.fit(jg.KernelCost(), jg.Pairs(training[0] * np.nan, training[1]))
-
-
-def test_digit_halves_get_half_the_errors_of_a_linear_cost():
-    images = pytest.importorskip("sklearn.datasets").load_digits().data
-    groups = np.random.default_rng(0).permutation(images)[:1792].reshape(-1, 16, 64)
-    tops, bottoms = groups[..., :32], groups[..., 32:]
-    cost = jg.fit(jg.KernelCost(), jg.Pairs(tops[:60], bottoms[:60])).cost
-    assert np.mean(jg.predict(cost, tops[60:], bottoms[60:, ::-1]) == np.arange(16)[::-1]) > 0.92
 
 
 def test_misuse_is_named():

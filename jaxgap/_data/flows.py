@@ -15,7 +15,7 @@ from jaxgap._core.double_word import DoubleWord, kept_apart
 from jaxgap._core.inputs import as_numbers, batch_shape, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.numerics import finite, product
-from jaxgap._core.precision import CONSTANT, Remainder, as_table
+from jaxgap._core.precision import CONSTANT, Remainder, as_table, restored
 from jaxgap._core.status import Check
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost

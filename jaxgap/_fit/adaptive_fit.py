@@ -1,5 +1,7 @@
 """Fit a model whose features the data decide: by its statistical estimate, in linear time."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -66,6 +68,6 @@ def fit_adaptive(task: Task) -> tuple[Fit, list[Check]]:
     return found, checks
 
 
-def _points(cost: AbstractLinearCost, one: AbstractPoints, weight: Array) -> tuple[Array, ...]:
+def _points(cost: AbstractLinearCost, one: Any, weight: Any) -> tuple[Array, ...]:
     x, y, _ = one.clouds(cost)
     return x, y, (weight * divide(one.margins()[0], one.mass())).astype(x.dtype)
