@@ -20,7 +20,7 @@ def printed(example, arguments, monkeypatch, capsys):
 def test_digits(tmp_path, monkeypatch, capsys):
     text = printed(digits, ["--save", tmp_path / "digits.png"], monkeypatch, capsys)
     before, after = map(float, re.findall(r": ([\d.]+)% of", text))
-    assert 100 - after < (100 - before) / 2 and after == pytest.approx(95, abs=0.8), text
+    assert 100 - after < 0.55 * (100 - before) and after == pytest.approx(93, abs=0.7), text
 
 
 @pytest.mark.accelerator

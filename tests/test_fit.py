@@ -35,6 +35,7 @@ def matrix_of(cost):
 
 
 @pytest.mark.parametrize(("start", "allowance"), [(DIAGONAL, 0.03), (FULL, 0.08)])
+@pytest.mark.thorough
 def test_recovers_a_metric_in_any_units(start, allowance):
     units = np.array([1000, 1, 1, 1e-3, 1])
     for seed in range(6):
@@ -52,6 +53,7 @@ def test_recovers_a_metric_in_any_units(start, allowance):
 
 
 @pytest.mark.parametrize("start", [DIAGONAL, FULL])
+@pytest.mark.thorough
 def test_the_three_ways_that_normalising_fails_are_named(start):
     with pytest.raises(jg.SolveError, match=r"opposites attract.*BilinearCost"):
         bare_fit(start, jg.Pairs(X, -Y))
@@ -102,6 +104,7 @@ def test_bad_data_and_options_are_named():
         bare_fit(jnp.dot, jg.Pairs(X, Y))
 
 
+@pytest.mark.thorough
 def test_ragged_groups_with_forbidden_pairs_reach_the_linear_programmes_minimum(x64):
     rng, sizes = np.random.default_rng(2), [12, 3, 1, 12, 7, 12, 2, 9]
     allowed = [(rng.random((n, n)) < 0.6) | np.eye(n, dtype=bool) for n in sizes]
@@ -114,6 +117,7 @@ def test_ragged_groups_with_forbidden_pairs_reach_the_linear_programmes_minimum(
     assert found.cost.theta.dtype == "float64"
 
 
+@pytest.mark.thorough
 def test_a_base_sets_the_scale_unless_the_features_cancel_it():
     def first_four(x, y):
         return half_squares(x, y)[:4]
@@ -131,6 +135,7 @@ def test_a_base_sets_the_scale_unless_the_features_cancel_it():
 
 
 @pytest.mark.accelerator
+@pytest.mark.thorough
 def test_a_fixed_entry_and_bounds_under_jit_and_vmap():
     @jax.jit
     @jax.vmap
@@ -180,6 +185,7 @@ def test_a_sharded_fit_agrees_with_one_device():
 
 
 @pytest.mark.accelerator
+@pytest.mark.thorough
 def test_a_table_of_optimal_flows_gives_back_its_cost():
     rng, theta = np.random.default_rng(0), np.array([1.0, -2.0, 0.5])
     features, plans, units = rng.normal(size=(10, 8, 9, 3)), np.zeros((10, 8, 9)), []

@@ -122,6 +122,7 @@ def test_an_observation_keeps_its_digits_and_its_solver_is_checked():
         jg.transport_gap(cost, Choices(near.people, near.options, 3 * near.picks))
 
 
+@pytest.mark.thorough
 def test_an_observation_gets_the_exact_fit():
     observed, _ = choices(noise=0)
     found = jg.fit(Manhattan(jnp.ones(2)), observed, normalization=1)
@@ -170,6 +171,7 @@ class ThreeWayTable(jg.AbstractObservation):
         return jg.host_solver(cheapest, like=np.zeros(150))(costs, self.amount, self.codes)
 
 
+@pytest.mark.thorough
 def test_a_list_of_cells_with_three_effects_matches_poisson_regression(dtype):
     rng = np.random.default_rng(0)
     features, codes = rng.normal(size=(150, 2)), rng.integers(6, size=(3, 150))

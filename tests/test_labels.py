@@ -107,6 +107,7 @@ def test_a_function_is_not_given_labels_of_two_types():
         jg.Flows.from_table([0, 1], ["1", "0"], [1, 1], {"km": [1, 2]}, allowed=np.not_equal)
 
 
+@pytest.mark.thorough
 def test_parameters_penalties_bounds_and_markets_go_by_name():
     rng = np.random.default_rng(0)
     year, origin, destination = np.mgrid[1990:1992, :4, :4].reshape(3, -1)

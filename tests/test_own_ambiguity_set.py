@@ -113,6 +113,7 @@ def test_gradients_that_the_set_cannot_know_are_refused():
         slope(0, True).block_until_ready()
 
 
+@pytest.mark.thorough
 def test_a_fit_takes_it():
     x, y = np.random.default_rng(0).normal(size=(2, 4, 6, 2))
     pairs, ball = jg.Pairs(x, x + y), Contamination(None, 0.5)

@@ -9,6 +9,8 @@ from scipy.optimize import linear_sum_assignment
 import jaxgap as jg
 from tests.matchings import gap_of, least_gap, matched, metric_costs, metric_pairs
 
+pytestmark = pytest.mark.thorough
+
 BILINEAR = jg.BilinearCost(np.eye(6))
 MIXING = np.random.default_rng(0).normal(size=(6, 6))
 
@@ -60,7 +62,6 @@ def test_noise_is_called_no_better_than_chance():
     assert "NO BETTER THAN CHANCE" in str(fits[0]) and "(chance 6." in str(fits[0])
 
 
-@pytest.mark.thorough
 def test_optimal_matches_keep_a_gap_of_zero():
     for seed in range(4):
         x, y = np.random.default_rng(seed).normal(size=(2, 30, 16, 6)) ** 3
@@ -68,7 +69,6 @@ def test_optimal_matches_keep_a_gap_of_zero():
         assert found.shrinkage == 0 and found.loss == 0 == found.suboptimality
 
 
-@pytest.mark.thorough
 def test_of_many_costs_with_gap_zero_a_central_one_is_returned():
     places = []
     for seed in range(12):
@@ -83,7 +83,6 @@ def test_of_many_costs_with_gap_zero_a_central_one_is_returned():
     assert off_centre.mean() < 0.15 and off_centre.max() < 0.45, places
 
 
-@pytest.mark.thorough
 def test_one_group_with_features_of_its_own_under_jit_and_vmap(dtype):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 60, 4))
@@ -102,7 +101,6 @@ def test_one_group_with_features_of_its_own_under_jit_and_vmap(dtype):
         np.testing.assert_allclose(found.loss[index], gap, 1e-3, 1e-6)
 
 
-@pytest.mark.thorough
 def test_a_respected_label_is_no_failure_and_forbidden_pairs_hide_it():
     x, y = metric_pairs(0, np.diag([2.0, 1, 1]), groups=4, pairs=40, noise=0.3)
     x[..., 2] = y[..., 2] = np.random.default_rng(0).integers(2, size=(4, 40))
@@ -115,7 +113,6 @@ def test_a_respected_label_is_no_failure_and_forbidden_pairs_hide_it():
         np.testing.assert_allclose(found.loss, np.mean([*map(gap_of, costs)]), rtol=1e-3)
 
 
-@pytest.mark.thorough
 def test_neither_sorting_nor_an_outlier_spoils_one_small_group():
     noise, scores = np.array([0.1, 0.2, 0.4, 0.6, 1, 2]), []
     for seed in range(6):

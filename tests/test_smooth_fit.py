@@ -86,6 +86,7 @@ def test_weights_bounds_and_a_fixed_entry():
     assert found.cost.theta[0] == 1 and found.cost.theta[3] == 0.5
 
 
+@pytest.mark.thorough
 def test_penalties_meet_their_optimality_conditions():
     features, counts, allowed = counted_moves()
     features[..., 3] = features[..., 0]
@@ -108,6 +109,7 @@ def test_penalties_meet_their_optimality_conditions():
         fit_counts(features, counts, allowed, l1=l1, ridge=0.0)
 
 
+@pytest.mark.thorough
 def test_a_failed_fit_on_a_path_leaves_the_others_alone():
     stayers = jg.Flows(1 - np.eye(2), [[50, 0], [0, 50]])
     path = jg.fit_path(jg.LinearCost([0]), stayers, l1=[0.1, 0.0, 0.1], throw=False)
@@ -116,6 +118,7 @@ def test_a_failed_fit_on_a_path_leaves_the_others_alone():
     np.testing.assert_allclose(path.cost.theta[::2], np.log(9), rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_sandwiches_match_statsmodels():
     features, counts, allowed = counted_moves()
     cost = fit_counts(features, counts, allowed).cost

@@ -77,6 +77,7 @@ def test_bad_shapes_and_models():
         jg.transport_gap(jg.LinearCost([1, 1]), from_rows(ROWS), 1.0)
 
 
+@pytest.mark.thorough
 def test_gaps_and_predictions_of_flows():
     features, counts, allowed = counted_moves()
     costs, seen = np.where(allowed, features @ THETA, np.inf), counts * allowed
@@ -98,6 +99,7 @@ def test_gaps_and_predictions_of_flows():
         jg.predict(cost, jg.Flows(features, counts, allowed, kind="counts"), epsilon=2.0)
 
 
+@pytest.mark.thorough
 def test_the_hessian_of_the_entropic_gap(x64):
     rng = np.random.default_rng(0)
     counts, places = rng.poisson(2, (5, 5)), rng.normal(size=(5, 2))
@@ -117,6 +119,7 @@ def test_the_hessian_of_the_entropic_gap(x64):
     np.testing.assert_allclose(jax.jit(jax.hessian(gap))(z), expected, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_new_margins_reach_points_that_had_no_mass():
     x, y = 1000 + np.array([0.0, 1, 3]), 1000 + np.array([0.5, 2, np.nan])
     observed, a = jg.Coupling(x, y, [[1, 2, 0], [3, 1, 0], [0, 0, 0]]), np.array([0.2, 0.3, 0.5])
@@ -127,6 +130,7 @@ def test_new_margins_reach_points_that_had_no_mass():
         jg.predict(jg.DiagonalCost([2]), observed, a=7 * a, b=7 * a, epsilon=1.0)
 
 
+@pytest.mark.thorough
 def test_the_exact_fit_recovers_a_cost_from_optimal_tables_and_names_twins():
     rng = np.random.default_rng(0)
     features, theta = rng.normal(size=(36, 7, 9, 4)), np.array([1.0, -2, 0.5, 0.5])

@@ -214,6 +214,7 @@ def test_a_sharded_batch_is_not_gathered(kind):
 
 
 @pytest.mark.parametrize("cost", [COST, lambda x, y: (x - y) ** 2 @ WEIGHTS / 2])
+@pytest.mark.thorough
 def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
     monkeypatch.setattr(clouds, "MOST_STORED_IF_THIN", 100)
     monkeypatch.setattr(clouds, "MOST_STORED", 100)
@@ -224,6 +225,7 @@ def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
     np.testing.assert_allclose(found, scipy_gaps(x[None, :111], y[None, :111])[0], rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_clusters_far_apart_keep_the_digits_of_tables_and_entropic_gaps():
     rng, dimension = np.random.default_rng(2), 3
     x, y = rng.integers(-64, 64, (2, 20, dimension)) / 32
