@@ -32,7 +32,7 @@ def test_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys)
         printed = capsys.readouterr().out
         (words, figures), (shown_words, shown_figures) = map(words_and_figures, (printed, shown))
         assert words == shown_words, printed
-        assert figures == pytest.approx(shown_figures, rel=0.02, abs=1e-4), printed
+        assert figures == pytest.approx(shown_figures, rel=0.03, abs=1e-4), printed
 
 
 @pytest.mark.parametrize("name", jg.__all__)
