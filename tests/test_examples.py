@@ -16,12 +16,14 @@ def printed(example, arguments, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.accelerator
 def test_digits(tmp_path, monkeypatch, capsys):
     text = printed(digits, ["--save", tmp_path / "digits.png"], monkeypatch, capsys)
-    after = float(re.search(r"After: ([\d.]+)%", text)[1])
-    assert "gap 0\n" in text and after == pytest.approx(83.8, abs=0.5), text
+    before, after = map(float, re.findall(r": ([\d.]+)% of", text))
+    assert 100 - after < 0.55 * (100 - before) and after == pytest.approx(93, abs=0.7), text
 
 
+@pytest.mark.accelerator
 def test_trade(data_dir, tmp_path, monkeypatch, capsys):
     arguments = [data_dir / "trade/trade.csv", "--save", tmp_path / "trade.png"]
     rows = printed(trade, arguments, monkeypatch, capsys).splitlines()[1:5]

@@ -80,6 +80,15 @@ class AbstractCost(eqx.Module):
         """
         return jnp.zeros_like(x), jnp.zeros_like(y)
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it gives what `AbstractLinearCost` does."""
+        return False
+
+    def unmatched_price(self) -> Float[Array, ""] | None:
+        """What a point pays for having no partner, if the model says. `predict` then uses it."""
+        return None
+
     def feature_weights(self) -> Float[Array, " p"] | None:
         """The weight of each feature of `Flows`, which hold no points to call the model on."""
         return None
@@ -108,6 +117,7 @@ class AbstractLinearCost(AbstractCost):
         parameter: The name of that field. `fit` changes nothing else.
         cone: Where the parameters must stay: `"free"`, `"non_negative"`, or `"semidefinite"` for a
             symmetric matrix.
+        variants: If the data decide its `embeddings`, among how many `adapted` forms `fit` chooses.
 
     Examples:
         >>> class Manhattan(jg.AbstractLinearCost):
@@ -122,6 +132,11 @@ class AbstractLinearCost(AbstractCost):
 
     parameter: AbstractClassVar[str]
     cone: ClassVar[Cone] = "free"
+    variants: ClassVar[int] = 0
+
+    @property
+    def is_linear(self) -> bool:
+        return True
 
     @property
     def parameters(self) -> Float[Array, "..."]:
@@ -131,6 +146,10 @@ class AbstractLinearCost(AbstractCost):
     def with_parameters(self, values: Array) -> Self:
         """The same model with these values in that field."""
         return eqx.tree_at(lambda cost: cost.parameters, self, values)
+
+    def unused_parameters(self) -> np.ndarray:
+        """True for entries that only fill out the parameters' shape. They stay zero."""
+        return np.zeros(self.parameters.shape, bool)
 
     def parameter_names(self) -> tuple[str, ...]:
         """A name for each entry of the flattened parameters, for summaries and errors."""
@@ -151,6 +170,16 @@ class AbstractLinearCost(AbstractCost):
     ) -> tuple[Float[Array, "n k"], Float[Array, "m k"]] | None:
         sides = self.embeddings(x, y)
         return None if sides is None else (-self.weigh(sides[0]), sides[1])
+
+    def adapted(
+        self, x: Float[Array, "n d"], y: Float[Array, "n e"], shares: Array, variant: Array
+    ) -> Self:
+        """One of its `variants` for these weighted pairs, with embeddings that are in one unit."""
+        raise NotImplementedError
+
+    def compacted(self) -> Self:
+        """Nearly the same `adapted` model, made quick to price once it is fitted."""
+        return self
 
     def weigh(self, points: Float[Array, "... k"]) -> Float[Array, "... l"]:
         """Embedded points times $A$."""

@@ -20,6 +20,8 @@ from jaxgap._core.labels import Labels
 from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.bilinear import BilinearCost
 from jaxgap._costs.diagonal import DiagonalCost
+from jaxgap._costs.gated import GatedCost
+from jaxgap._costs.kernel import FeatureMap, KernelCost
 from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 
@@ -33,6 +35,9 @@ _MODELS: dict[str, tuple[type, tuple[str, ...]]] = {
     "MahalanobisCost": (MahalanobisCost, ("matrix",)),
     "BilinearCost": (BilinearCost, ("matrix",)),
     "LinearCost": (LinearCost, ("theta", "features", "base")),
+    "KernelCost": (KernelCost, ("matrix", "of_x", "of_y")),
+    "FeatureMap": (FeatureMap, ("origin", "reach", "scale", "landmarks", "mixing")),
+    "GatedCost": (GatedCost, ("cost", "gate")),
 }
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, NotImplementedError)
 
@@ -64,7 +69,8 @@ def load(file: File, like: CostLike | None = None, **functions: Any) -> Any:
 
     Args:
         file: A path or a binary file.
-        like: For a model of your own, one of the same form. It gets the stored arrays.
+        like: For a model of your own, one of the same form, without any `GatedCost` round it. It
+            gets the stored arrays.
         functions: Your own parts of a `LinearCost`: `features=` and `base=`, or `base_features=`
             for those of its base.
 
@@ -123,10 +129,12 @@ def _describe(part: Any, arrays: dict[str, Any]) -> Any:
                 "labels": _labels(part),
             }
     leaves = [stored(leaf) for leaf in jax.tree.leaves(part) if _is_stored(leaf)]
-    return {"own": leaves, "labels": _labels(part) if isinstance(part, AbstractCost) else {}}
+    return {"own": leaves, "labels": _labels(part)}
 
 
-def _labels(cost: AbstractCost) -> dict[str, list]:
+def _labels(cost: Any) -> dict[str, list]:
+    if not isinstance(cost, AbstractCost):
+        return {}
     labels = {axis: cost.labels(axis) for axis in ("features", "x", "y")}
     return {axis: list(names) for axis, names in labels.items() if names}
 
@@ -152,14 +160,14 @@ def _build(
         return arrays[description["array"]]
     labels = {axis: Labels(names) for axis, names in description.get("labels", {}).items()}
     if "own" in description:
-        own = _filled(path or "like", given, [arrays[key] for key in description["own"]])
-        return own.labelled(labels) if isinstance(own, AbstractCost) else own
-    model, fields = _MODELS[description["model"]]
-    parts = zip(description["fields"], fields, strict=True)
-    cost = model(
-        *(_build(part, arrays, given, f"{path}_{field}".lstrip("_")) for part, field in parts)
-    )
-    return cost.labelled(labels)
+        part = _filled(path or "like", given, [arrays[key] for key in description["own"]])
+    else:
+        model, fields = _MODELS[description["model"]]
+        # A wrapped model's own parts go by the names that they would have without the wrapper.
+        paths = (path if field == "cost" else f"{path}_{field}".lstrip("_") for field in fields)
+        parts = zip(description["fields"], paths, strict=True)
+        part = model(*(_build(one, arrays, given, own) for one, own in parts))
+    return part.labelled(labels) if isinstance(part, AbstractCost) else part
 
 
 def _filled(name: str, given: dict[str, Any], stored: list[np.ndarray]) -> Any:

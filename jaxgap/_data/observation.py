@@ -1,6 +1,7 @@
 """The interface of observations."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -163,12 +164,27 @@ class AbstractObservation(eqx.Module):
         """About `size` rows of it, where that is a fair sample; otherwise all of it."""
         return self
 
+    def size(self) -> int | None:
+        """The number of pairs, padding included, of a matching that has a `subset`."""
+        return None
+
+    def subset(self, keeps: Callable[[Int[Array, " n"]], Bool[Array, " n"]]) -> Self:
+        """In the same shape, only the pairs whose rank among the real ones this `keeps`."""
+        raise NotImplementedError
+
     def without_outliers(self) -> Self:
         """A copy whose far outliers are pulled in, from which a fit takes its units."""
         return self
 
     def swaps(self, cost: AbstractCost, size: int) -> tuple[Array, Array] | None:
         """The costs among about `size` observed units of a table, and which cells are open."""
+        return None
+
+    def with_margin(self) -> Self | None:
+        """A copy whose `costs` favour each rival decision by the number of its mistakes.
+
+        Its gap is the structured hinge loss (Taskar and others, 2005), which `fit` then minimises.
+        """
         return None
 
     def batch_size(self) -> int:
@@ -241,6 +257,7 @@ def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check
 def check_observation(observed: Any) -> None:
     if not isinstance(observed, AbstractObservation):
         raise TypeError(
-            "`observed` must be `Pairs`, `Coupling`, `Flows` or another `AbstractObservation`, not "
-            f"{type(observed).__name__}. Join a list of groups with `Pairs.stack`."
+            "`observed` must be `Pairs`, `Matching`, `Coupling`, `Flows` or another "
+            f"`AbstractObservation`, not {type(observed).__name__}. Join a list of groups "
+            "with `Pairs.stack`."
         )

@@ -16,7 +16,7 @@ from jaxgap._core.precision import Remainder, as_points
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost, pair_cost
-from jaxgap._costs.clouds import Cloud, Clouds, check_resolution
+from jaxgap._costs.clouds import Cloud, Clouds, check_resolution, whole_costs
 from jaxgap._costs.distance import Partners, central
 from jaxgap._data.observation import Embedded
 from jaxgap._data.transport import AbstractTransport
@@ -55,6 +55,19 @@ def in_order_of(cost: AbstractCost, axis: Any, side: Side, names: Labels | None)
     return side if order is None else jax.tree.map(lambda part: part[..., order], side)
 
 
+def pulled_in(points: Array, mass: Array) -> Array:
+    """The points, with far outliers among those that have mass moved nearer."""
+    if not len(points):
+        return points
+    filled = Cloud(points, None, mass > 0).filled().points
+    centre = filled[central(filled)][None]
+    apart = jnp.where(mass[:, None] > 0, jnp.abs(filled - centre), 0)
+    # A geometric mean, which the outliers hardly move. A dummy's zeros do not count.
+    counts = (apart > 0).sum(0, keepdims=True, dtype=apart.dtype)
+    reach = _OUTLYING * jnp.exp(divide(log_mass(apart).sum(0, keepdims=True), counts))
+    return jnp.where(apart > reach, centre + reach * jnp.sign(filled - centre), points)
+
+
 class AbstractPoints(AbstractTransport):
     """What `Pairs` and `Coupling` share."""
 
@@ -91,13 +104,16 @@ class AbstractPoints(AbstractTransport):
         rows: Bool[Array, " n"],
         columns: Bool[Array, " m"],
         allowed: Array | None,
+        in_full: bool,
     ) -> tuple[Float[Array, "n m"], list[Check]]:
         x, y = self.sides(cost, (rows, columns))
         cells = None if allowed is None else allowed & rows[:, None] & columns[None]
         message = "A point that the margins give mass is NaN or infinite."
         finite = Check(~(x.is_finite().all() & y.is_finite().all()), Status.INVALID_INPUT, message)
-        clouds = Clouds.centred(cost, x, y).with_nearest_partners(cost)
-        return clouds.costs(cost, cells), [finite, *check_resolution(cost, x, y)]
+        checks = [finite, *check_resolution(cost, x, y, in_full)]
+        if not in_full:
+            return whole_costs(cost, x, y, cells), checks
+        return Clouds.centred(cost, x, y).with_nearest_partners(cost).costs(cost, cells), checks
 
     def slopes(self, cost: AbstractLinearCost) -> Float[Array, "... n m"]:
         def of_pair(x: Array, y: Array) -> Array:
@@ -118,14 +134,5 @@ class AbstractPoints(AbstractTransport):
         return Embedded(*map(jnp.subtract, sides, means), *shares)
 
     def without_outliers(self) -> Self:
-        def pulled_in(points: Array, mass: Array) -> Array:
-            filled = Cloud(points, None, mass > 0).filled().points
-            centre = filled[central(filled)][None]
-            apart = jnp.where(mass[:, None] > 0, jnp.abs(filled - centre), 0)
-            # A geometric mean, which the outliers hardly move. A dummy's zeros do not count.
-            counts = (apart > 0).sum(0, keepdims=True, dtype=apart.dtype)
-            reach = _OUTLYING * jnp.exp(divide(log_mass(apart).sum(0, keepdims=True), counts))
-            return jnp.where(apart > reach, centre + reach * jnp.sign(filled - centre), points)
-
         x, y = map(pulled_in, (self.x, self.y), self.margins())
         return replace(self, x=x, y=y)

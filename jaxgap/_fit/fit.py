@@ -1,5 +1,6 @@
 """`fit` and `fit_path`: learn a cost from observed transport."""
 
+from numbers import Real
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +14,11 @@ from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost, CostLike
 from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.adaptive_fit import fit_adaptive
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
+from jaxgap._fit.shrunk_fit import fit_shrunk
 from jaxgap._fit.task import Controls, Loss, Normalization, Penalty, Task, run_task
 from jaxgap._optimize.descent import recorded
 
@@ -27,6 +30,7 @@ def fit(
     *,
     weights: Any = None,
     loss: Loss | None = None,
+    shrinkage: float | None = None,
     l1: Any = None,
     ridge: Any = None,
     normalization: Normalization = "chance",
@@ -46,7 +50,10 @@ def fit(
     semidefinite. Any other model has all its float arrays learned, from their given values, by the
     `relative_gap`.
 
-    Noisy data need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
+    On `Pairs`, a linear model is shrunk towards a statistical estimate as far as cross-validation
+    finds best: not at all for optimal matches, and wholly for very noisy ones.
+
+    Standard errors need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
     Newton's method until the fitted means of its features match the observed ones. Features that
     the data cannot tell apart, and estimates that run to infinity, are failures that name them.
 
@@ -58,7 +65,11 @@ def fit(
             pair weighs the same.
         loss: With `epsilon > 0`, `"entropic"` for the entropic gap or `"swap"` for the logistic
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
-            default is `"swap"` for `Pairs` that have several groups or `allowed`.
+            default is `"swap"` for `Pairs` that have several groups or `allowed`. With `epsilon=0`,
+            a `Matching` takes `"hinge"`, the gap with a margin of 1 for each mistake, or `"exact"`.
+        shrinkage: The share of the statistical estimate, from 0 for the gap's bare minimiser to 1.
+            The default is chosen by validation, unless `epsilon`, a penalty, `bounds` or
+            `ambiguity` already say what to minimise.
         l1: Add `sum(l1 * abs(parameters))` to the loss, which gives exact zeros. It is a number, or
             an array like a linear model's parameters.
         ridge: Likewise, add `sum(ridge * parameters**2) / 2`.
@@ -91,19 +102,46 @@ def fit(
     """
     task = Task.of(cost, observed, epsilon, weights, loss, normalization, bounds, ambiguity)
     controls = Controls(optimizer, batch_size, key, max_steps, progress)
-    found, checks = run_task(_fit, task, Penalty.of(l1, ridge, task.cost), controls)
+    penalty = Penalty.of(l1, ridge, task.cost)
+    found, checks = run_task(_fit, task, penalty, _as_share(shrinkage), controls)
     found = replace(found, cost=found.cost.unwrapped())
     found = raise_on_failure(found, checks) if throw else found
     return replace(found, history=recorded(found.history, found.steps))
 
 
-def _fit(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
+def _as_share(shrinkage: Any) -> float | None:
+    if shrinkage is not None and not (isinstance(shrinkage, Real) and 0 <= float(shrinkage) <= 1):
+        raise ValueError(
+            f"`shrinkage` must be None or a plain number in [0, 1], not {shrinkage!r}."
+        )
+    return None if shrinkage is None else float(shrinkage)
+
+
+def _fit(
+    task: Task, penalty: Penalty, shrinkage: float | None, controls: Controls
+) -> tuple[Fit, list[Check]]:
+    is_bare = penalty.is_absent() and task.bounds is None and task.ambiguity is None
+    may_shrink = is_bare and task.is_linear and task.loss == "exact" and shrinkage != 0
+    if may_shrink and task.cost.variants and shrinkage is None and task.normalization == "chance":
+        return fit_adaptive(task)
+    if may_shrink and not task.cost.variants:
+        return fit_shrunk(task, shrinkage, controls)
+    if shrinkage and not may_shrink:
+        raise ValueError(
+            "`shrinkage` is for a linear model at epsilon=0, with no penalty, `bounds` or "
+            "`ambiguity`. Use a `ridge` instead."
+        )
     stage = _design(task, penalty, controls)
     return stage.solve(stage.start, penalty, controls)[:2]
 
 
 def _design(task: Task, penalty: Penalty, controls: Controls) -> NewtonFit | DescentFit:
     """The task made ready for Newton's method where that applies, and otherwise for descent."""
+    if task.is_linear and task.cost.variants:
+        raise ValueError(
+            f"`fit` chooses all of a `{type(task.cost).__name__}`, so give it only `weights`. For "
+            "more control, fit a `BilinearCost` to features of your own."
+        )
     if not suits_newton(task, penalty):
         return prepare_descent(task, [])
     stage = prepare_newton(
