@@ -7,6 +7,7 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 import jaxgap as jg
+from benchmarks.fit import observations
 from tests.matchings import gap_of, least_gap, matched, metric_costs, metric_pairs
 
 pytestmark = pytest.mark.thorough
@@ -67,6 +68,13 @@ def test_optimal_matches_keep_a_gap_of_zero():
         x, y = np.random.default_rng(seed).normal(size=(2, 30, 16, 6)) ** 3
         found = jg.fit(BILINEAR, jg.Pairs(x, matched(-x @ MIXING @ y.mT, y)))
         assert found.shrinkage == 0 and found.loss == 0 == found.suboptimality
+
+
+def test_optimal_matches_under_an_uneven_metric_keep_a_gap_of_zero():
+    """Near ties, which such a metric has many of, must not count against it."""
+    for seed in range(1, 7):
+        pairs = jg.Pairs(*observations(seed, 16, 200, 0.0))
+        assert jg.fit(jg.MahalanobisCost(np.eye(5)), pairs).loss == 0, seed
 
 
 def test_of_many_costs_with_gap_zero_a_central_one_is_returned():

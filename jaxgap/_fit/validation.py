@@ -73,12 +73,13 @@ def choose_shrinkage(
     def blend(share: Array) -> Array:
         return jnp.where(share == 1, costs[:, 0], share * costs[:, 0] + (1 - share) * costs[:, 1])
 
-    soft = jax.vmap(
+    soft, hard = jax.vmap(
         lambda share: swap_errors(blend(share)[:solved], cells[:solved], blocks.weights[:solved])
-    )(shrinkages).soft
+    )(shrinkages)
     pairs = folds.plan.pairs * solved / folds.plan.folds
     best = jnp.argmin(_scores(soft, _GAP_DOUBT * (1 - shrinkages), pairs))
-    is_kept = is_optimal & (soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5))
+    is_close = soft[-1] <= soft[best] * (1 + _SLIP * pairs**-0.5)
+    is_kept = is_optimal & (is_close | (hard[-1] < hard[best]))
     # Even then it keeps a share, which draws the estimate away from the edge of the optimal costs.
     chosen = jnp.where(is_kept, 0, shrinkages[jnp.maximum(best, is_optimal)])
     share = jnp.where(jnp.isnan(forced), chosen, forced)

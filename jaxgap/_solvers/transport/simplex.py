@@ -31,8 +31,8 @@ PRICE_GROWTH = 4
 MAX_PIVOTS_PER_NODE = 2000
 # A round that takes longer than this is going in circles on rounding errors.
 USUAL_PIVOTS_PER_NODE = 100
-# The best arc of two rows saves more in pivots than the rows cost to scan.
-_ROWS_A_PIVOT = 2
+# Up to this width, the better arc of two rows saves more in pivots than a row costs to scan.
+_NARROW = 512
 
 MOVING, SHEDDING, CLOSING, DONE = (INT(stage) for stage in range(4))
 
@@ -171,7 +171,7 @@ def _descend(network: Network, tree: Tree, now: _Round, tolls: Array) -> tuple[T
         state = fold_range((now.stage == SHEDDING).astype(INT), to_root, state)
 
         def goes_on(state: tuple) -> Array:
-            return (state[0] < rows) & ((state[0] < _ROWS_A_PIVOT) | (state[-1] <= 0))
+            return (state[0] < rows) & ((state[0] < 1 + (width <= _NARROW)) | (state[-1] <= 0))
 
         _, row, arc, most = while_loop(goes_on, scan, state)
         return row, arc, most > 0
