@@ -31,6 +31,7 @@ def pytest_configure(config):
         jax.lax.platform_dependent = lambda *args, cpu, default: choose(
             *args, cpu=default, default=cpu
         )
+        jax.lax.platform_dependent.swapped = True
         # Only a CPU's compiler reads this hint, and it cannot follow it for batched loops.
         simd.set_xla_metadata = lambda value, **_: value
 

@@ -11,10 +11,16 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxgap._core.loops import vary, varying_axes
-from jaxgap._core.platforms import by_platform
+from jaxgap._core.loops import cond, repeat, vary, varying_axes
+from jaxgap._core.platforms import by_platform, device_memory, on_host
+
+# So many problems fill any device. More are taken at once only within twice the batch's own size.
+FULL_DEVICE = 2**14
+# A solver's scratch memory, in units of the largest array that it names.
+_COPIES = 6
 
 
 def map_problems(solve: Callable, args: tuple, batch_ndim: int, together: int = 1) -> Any:
@@ -64,7 +70,57 @@ def _map(solve: Callable, common: Any, batch: Any, together: int = 1) -> Any:
         found = lax.map(jax.vmap(partial(solve, common)), batch)
         return jax.tree.map(lambda x: x.reshape(len(order), *x.shape[2:])[:count], found)
 
-    return by_platform(in_turn, jax.vmap(solve, (None, 0)), common, batch)
+    def in_lockstep(common: Any, batch: Any) -> Any:
+        one = jax.tree.map(lambda x: x[0], batch) if count else None
+        scratch = _COPIES * _largest(jax.make_jaxpr(solve)(common, one).jaxpr) if count else 0
+        return in_pieces(jax.vmap(partial(solve, common)), batch, scratch)
+
+    return by_platform(in_turn, in_lockstep, common, batch)
+
+
+def _largest(program: Jaxpr) -> int:
+    """The bytes of the largest array that a program computes."""
+    arrays = (out.aval for step in program.eqns for out in step.outvars)
+    inner = (own for step in program.eqns for own in jaxprs_in_params(step.params))
+    sizes = (x.size * x.dtype.itemsize for x in arrays if isinstance(x, jax.core.ShapedArray))
+    return max([0, *sizes, *map(_largest, inner)])
+
+
+def in_pieces(solve_batch: Callable, batch: Any, scratch: int) -> Any:
+    """`solve_batch(batch)`, by pieces if the `scratch` bytes of each problem add up to too much."""
+    leaves = jax.tree.leaves(batch)
+    count, given = len(leaves[0]), sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    room = min(device_memory() // 2, max(2 * given, FULL_DEVICE * scratch))
+    pieces = -(-count // max(room // max(scratch, 1), 1))
+    if pieces <= 1:
+        return solve_batch(batch)
+    size, solve_piece = -(-count // pieces), jax.jit(solve_batch, inline=True)
+
+    def piece(index: Any) -> Any:
+        # The last is moved back to fit, and so solves a few problems again.
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * size, size), batch)
+
+    def fill(index: Any, found: Any) -> Any:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
+        return jax.tree.map(put, found, solve_piece(piece(index)))
+
+    shapes = solve_piece.eval_shape(piece(np.int32(0)))
+    blank = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), shapes)
+    return repeat(pieces, fill, blank)
+
+
+def finish_on_host(solve: Callable, problem: tuple, found: Any, done: Any) -> Any:
+    """`found` if `done`, or else `solve(*problem)`. A whole batch makes one trip to the CPU."""
+
+    def finish(one: tuple) -> Any:
+        return cond(one[2], lambda: one[1], lambda: solve(*one[0]))
+
+    def finish_batch(_: None, batch: tuple) -> Any:
+        return cond(
+            batch[2].all(), lambda: batch[1], lambda: on_host(partial(lax.map, finish), batch)
+        )
+
+    return over_batch(finish_batch, None, (problem, found, done), 0)
 
 
 def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:

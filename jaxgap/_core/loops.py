@@ -1,6 +1,7 @@
 """Loops and branches that work inside `shard_map`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -31,23 +32,47 @@ def while_loop(
     keep_going: Callable[[State], Any], step: Callable[[State], State], start: State
 ) -> State:
     """`lax.while_loop`, whose state may begin as a constant and come to differ between devices."""
+
+    def loop(step: Callable[[State], State], start: State, axes: list[frozenset]) -> State:
+        def checked_condition(state: State) -> Array:
+            answer = keep_going(state)
+            _widen(axes, [varying_axes(answer)] * len(axes))
+            return answer
+
+        return lax.while_loop(checked_condition, step, start)
+
+    return _typed_loop(loop, step, start)
+
+
+def repeat(count: int, step: Callable[[Array, State], State], start: State) -> State:
+    """`fold_range` for a fixed count, which an accelerator runs without asking its host."""
+
+    def loop(step: Callable[[Array, State], State], start: State, _: list) -> State:
+        return lax.scan(lambda now, k: (step(k, now), None), start, lax.iota("int32", count))[0]
+
+    return _typed_loop(loop, step, start)
+
+
+def in_bursts(
+    keep_going: Callable[[State], Any], step: Callable[[State], State], start: State, burst: int
+) -> State:
+    """`while_loop` for a step that may safely overrun. A GPU asks its host at each check."""
+    return while_loop(keep_going, partial(repeat, burst, lambda _, now: step(now)), start)
+
+
+def _typed_loop(loop: Callable[..., State], step: Callable[..., State], start: State) -> State:
     leaves, structure = jax.tree.flatten(start)
     axes = [varying_axes(leaf) for leaf in leaves]
 
     def typed(state: State) -> State:
         return structure.unflatten(map(vary, structure.flatten_up_to(state), axes))
 
-    def checked_condition(state: State) -> Array:
-        answer = keep_going(state)
-        _widen(axes, [varying_axes(answer)] * len(axes))
-        return answer
-
-    def checked_step(state: State) -> State:
-        state = step(state)
+    def checked_step(*args: Any) -> State:
+        state = step(*args)
         _widen(axes, [varying_axes(leaf) for leaf in structure.flatten_up_to(state)])
         return typed(state)
 
-    return _until_typed(lambda: lax.while_loop(checked_condition, checked_step, typed(start)))
+    return _until_typed(lambda: loop(checked_step, typed(start), axes))
 
 
 def cond(condition: Any, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:

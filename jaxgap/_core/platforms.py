@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.experimental import compute_on
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import batching, mlir
 
 from jaxgap._core.loops import vary, varying_axes
 
 Result = TypeVar("Result")
+
+_USUAL_MEMORY = 12 * 2**30
 
 # A call that is traced only if it is lowered.
 _deferred = Primitive("deferred")
@@ -60,6 +63,22 @@ def _defer(function: Callable[..., Result], twin: Any, *args: Any) -> Result:
 
     found = _deferred.bind(*flat, function=flat_function, types=tuple(traced.jaxpr.out_avals))
     return jax.tree.structure(traced.out_info).unflatten(found)
+
+
+def on_host(function: Callable[..., Result], *args: Any) -> Result:
+    """`function(*args)` on the CPU, as one step of an accelerator's program.
+
+    Unlike a callback it needs no Python, and can be exported. `by_platform` inside it still
+    answers for the accelerator.
+    """
+    offload: Any = getattr(compute_on, "compute_on2", compute_on.compute_on)  # renamed after 0.10
+    space = jax.memory.Space.Device
+    return offload(function, compute_type="device_host", out_memory_spaces=space)(*args)
+
+
+def device_memory() -> int:
+    """The bytes that JAX may use on one device."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
 
 
 def has_float64() -> bool:

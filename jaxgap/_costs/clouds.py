@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgap._core.double_word import DoubleWord
@@ -149,14 +150,17 @@ class Clouds(NamedTuple):
             costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
             found = match(DoubleWord(costs), mask, mask, start)
         else:
-            row = self._row_loader(cost, distance)
-            load = row if allowed is None else lambda i: jnp.where(allowed[i], row(i), jnp.inf)
-            found = match_rows(load, mask, start)
+            found = match_rows(
+                Partial(Clouds._row_loader, self, cost, distance, allowed), mask, start
+            )
         return found._replace(column_duals=found.column_duals - finite(means))
 
     def _row_loader(
-        self, cost: AbstractCost, distance: SquaredDistance | None
+        self, cost: AbstractCost, distance: SquaredDistance | None, allowed: Array | None
     ) -> Callable[[Array], Array]:
+        if allowed is not None:
+            row = self._row_loader(cost, distance, None)
+            return lambda i: jnp.where(allowed[i], row(i), jnp.inf)
         if distance is None:
             return lambda i: cost_row(cost, self.x[i], self.y)
         if distance.x.shape[1] < THIN_FACTORS:

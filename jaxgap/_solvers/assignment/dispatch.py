@@ -19,6 +19,8 @@ Backend = Literal["auto", "cpu", "xla", "mosaic"]
 
 # The widest rows, by bytes an entry, whose vectors stay in registers.
 KERNEL_COLUMNS = {4: 2048, 8: 1024}
+# The kernel pads each row to a multiple of this.
+KERNEL_THREADS = 128
 # Hopper and data-centre Blackwell. Compiling for an older card aborts the process.
 KERNEL_GENERATIONS = ("9", "10")
 
@@ -32,6 +34,12 @@ def solve_batch(problems: Problems, backend: str) -> Solutions:
     if backend == "mosaic" and (obstacle := kernel_obstacle(problems.cost)):
         raise ValueError(f"backend='mosaic' cannot run here: {obstacle}. Use backend='auto'.")
     return {"cpu": solve_on_cpu, "xla": solve_in_waves, "mosaic": _solve_checked}[backend](problems)
+
+
+def scratch_bytes(rows: int, columns: int, dtype: Any) -> int:
+    """At most what an accelerator holds for a problem: a few matrices, one padded, and vectors."""
+    padded = columns + -columns % KERNEL_THREADS
+    return dtype.itemsize * ((4 * rows + 64) * columns + (rows + 8) * padded)
 
 
 def _solve_on_accelerator(problems: Problems) -> Solutions:

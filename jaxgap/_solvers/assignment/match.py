@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
-from jaxgap._core.batching import over_batch
+from jaxgap._core.batching import in_pieces, over_batch
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import broadcast_batch
 from jaxgap._core.loops import cond
 from jaxgap._core.status import Status
-from jaxgap._solvers.assignment.dispatch import solve_batch
+from jaxgap._solvers.assignment.dispatch import scratch_bytes, solve_batch
 from jaxgap._solvers.assignment.passes import Job, Pairing, Strategy, in_passes, inverse, take
 from jaxgap._solvers.assignment.problem import Problems, Solutions
 from jaxgap._solvers.refinement import Shift
@@ -68,8 +68,13 @@ def match(
         u, v = (jnp.zeros((*batch, size), dtype) for size in (n, m))
         return Matched(jnp.full((*batch, n), -1, "int32"), u, v, jnp.zeros(batch, "int32"))
 
-    def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
+    def match_piece(arrays: tuple[_Batch, Array]) -> Matched:
         return _match_batch(partial(_solve, backend, strategy, arrays[1]), arrays[0])
+
+    def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
+        if jax.default_backend() == "cpu":
+            return match_piece(arrays)
+        return in_pieces(match_piece, arrays, scratch_bytes(*sorted((n, m)), dtype))
 
     return over_batch(match_batch, None, (_Batch(cost, *rest), detail), len(batch))
 

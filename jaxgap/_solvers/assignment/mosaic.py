@@ -12,10 +12,9 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from jaxgap._solvers.assignment.dispatch import KERNEL_THREADS
 from jaxgap._solvers.assignment.problem import INT, Lanes, Problems, Solutions, describe
 from jaxgap._solvers.assignment.solve import solve
-
-THREADS = 128
 
 
 def _lanes(width: int, shared: dict[str, Any]) -> Lanes:
@@ -57,7 +56,7 @@ def _lanes(width: int, shared: dict[str, Any]) -> Lanes:
 
 def solve_in_kernel(problems: Problems, interpret: bool = False) -> Solutions:
     batch, n, m = problems.cost.shape
-    dtype, width = problems.cost.dtype, m + -m % THREADS
+    dtype, width = problems.cost.dtype, m + -m % KERNEL_THREADS
 
     def padded(x: Array, fill: float) -> Array:
         x = x.astype(INT) if x.dtype == bool else x

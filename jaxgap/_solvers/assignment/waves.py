@@ -1,8 +1,9 @@
 """The plain-XLA back end, for TPUs and for whatever the GPU kernel cannot take.
 
-There a loop's steps cost far more than their width, so every step works on the whole matrix. A wave
-finds shortest paths from all the unplaced rows at once (Bellman-Ford) and flips one path from each
-of their trees. It keeps the invariant of `search.py`, and the attempts of `solve.py` run it.
+There a loop's steps cost far more than their width, so every step works on the whole matrix, or on
+a block of its rows if it is large. A wave finds shortest paths from all the unplaced rows at once
+(Bellman-Ford) and flips one path from each of their trees. It keeps the invariant of `search.py`,
+and the attempts of `solve.py` run it.
 """
 
 from collections.abc import Callable
@@ -13,167 +14,209 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
-from jaxgap._core.loops import fold_range, while_loop
+from jaxgap._core.loops import in_bursts, repeat, while_loop
 from jaxgap._core.numerics import finite
+from jaxgap._solvers.annealing import annealed
 from jaxgap._solvers.assignment import simd
-from jaxgap._solvers.assignment.problem import INT, NONE, Problem, Problems, Solutions, describe
+from jaxgap._solvers.assignment.passes import inverse
+from jaxgap._solvers.assignment.problem import (
+    INT,
+    NONE,
+    Lanes,
+    Problem,
+    Problems,
+    Solutions,
+    describe,
+)
 from jaxgap._solvers.assignment.search import Search
 from jaxgap._solvers.assignment.solve import Method, solve
-from jaxgap._solvers.assignment.starts import Duals, log_size
+from jaxgap._solvers.assignment.starts import Duals
 
-# A GPU asks its host after each check of a loop's condition.
-STEPS_PER_CHECK = 2
-ANNEALING_STEPS = 48
+# A step of so many cells takes about as long as it takes to launch.
+BLOCK_CELLS = 2**22
+STEPS_PER_CHECK, BLOCKS_PER_CHECK = 4, 16
 
 
 def solve_in_waves(problems: Problems) -> Solutions:
     return jax.vmap(_solve_one)(problems)
 
 
+def lanes(width: int, dtype: Any) -> Lanes:
+    total = partial(jnp.sum, promote_integers=False)
+    return simd.lanes(width, dtype)._replace(min_ordered=jnp.min, total=total)
+
+
 def _solve_one(problem: Problems) -> Solutions:
     cost, queue, column_mask, init = problem
-    n, m = cost.shape
-    total = partial(jnp.sum, promote_integers=False)
-    lanes = simd.lanes(m, cost.dtype)._replace(min_ordered=jnp.min, total=total)
     masks = None if queue is None or column_mask is None else (queue, column_mask)
-    described = describe(
-        lanes, (n, m), partial(simd.get, cost), simd.entry, masks, init, cost.dtype
+    primitives, load_row = lanes(cost.shape[1], cost.dtype), partial(simd.get, cost)
+    return solve(
+        describe(primitives, cost.shape, load_row, simd.entry, masks, init, cost.dtype), IN_WAVES
     )
-    return solve(described, Method(_column_minima, _annealed, _annealed, _waves, _matched_costs))
 
 
-def _queued_rows(problem: Problem) -> Float[Array, "places columns"]:
-    """The real rows, then as many dummy rows as a start can need."""
-    n, m = problem.shape
-    places = lax.iota(INT, min(m, n + (n >> 1)))
-    return jax.vmap(lambda place: problem.load_row(problem.queued(place)))(places)
+class _Rows(NamedTuple):
+    """The first `count` rows of the queue, which here go by their place in it."""
 
+    problem: Problem
+    count: Any
 
-def _first_rows(problem: Problem, count: Any) -> Float[Array, "places columns"]:
-    rows = _queued_rows(problem)
-    return jnp.where(lax.iota(INT, len(rows))[:, None] < count, rows, np.inf)
+    @property
+    def places(self) -> int:
+        """The real rows, then as many dummy rows as a start can need."""
+        n, m = self.problem.shape
+        return min(m, n + (n >> 1))
+
+    @property
+    def block(self) -> int:
+        return min(self.places, -(-BLOCK_CELLS // self.problem.shape[1]))
+
+    def load(self, places: Int32[Array, " block"]) -> Float[Array, "block columns"]:
+        costs = jax.vmap(lambda place: self.problem.load_row(self.problem.queued(place)))(places)
+        return jnp.where(places[:, None] < jnp.minimum(self.count, self.places), costs, np.inf)
+
+    def fold(self, add: Callable, start: Any) -> Any:
+        """`add(total, costs, places)` for each block in turn."""
+
+        def step(index: Any, total: Any) -> Any:
+            places = index * self.block + lax.iota(INT, self.block)
+            return add(total, self.load(places), places)
+
+        blocks = -(-self.places // self.block)
+        return step(0, start) if blocks == 1 else repeat(blocks, step, start)
 
 
 def _column_minima(problem: Problem, rows: Array) -> Duals:
-    return finite(_first_rows(problem, rows).min(0))
+    def lower(least: Duals, costs: Array, _: Array) -> Duals:
+        return jnp.minimum(least, costs.min(0))
+
+    return finite(_Rows(problem, rows).fold(lower, problem.full(np.inf)))
 
 
 def _matched_costs(problem: Problem, owner: Array) -> Float[Array, " columns"]:
-    rows = jax.vmap(problem.load_row)(lax.iota(INT, problem.shape[0]))
-    return jnp.take_along_axis(rows, owner[None], 0, mode="clip")[0]
+    def pick(matched: Array, costs: Array, places: Array) -> Array:
+        owns = jax.vmap(problem.queued)(places)[:, None] == owner[None]
+        return jnp.minimum(matched, jnp.where(owns, costs, np.inf).min(0))
+
+    return _Rows(problem, problem.rows).fold(pick, problem.full(np.inf))
 
 
 def _annealed(problem: Problem, duals: Duals | None = None) -> Duals:
-    """Sinkhorn's iteration at a falling temperature: an auction in which all rows bid at once."""
-    costs = _first_rows(problem, problem.columns)
     duals = _column_minima(problem, problem.rows) if duals is None else duals
-    slack = costs - duals[None]
-    logs, counts = log_size(slack - slack.min(1, keepdims=True))
-    hottest = jnp.exp(logs.sum() / jnp.maximum(counts.sum(), 1))
-    cooling = (problem.real(problem.columns) * 2) ** (-1 / ANNEALING_STEPS)
 
-    def iterate(step: Array, duals: Duals) -> Duals:
-        heat = hottest * cooling ** problem.real(step)
+    def over_rows(add: Callable, start: Any) -> Any:
+        def with_supply(total: Any, costs: Array, _: Array) -> Any:
+            return add(total, costs - duals[None], jnp.ones(len(costs), costs.dtype))
 
-        def soft_min(x: Array, axis: int) -> Array:
-            return finite(-heat * jax.nn.logsumexp(-x / heat, axis))
+        return _Rows(problem, problem.columns).fold(with_supply, start)
 
-        return soft_min(costs - soft_min(costs - duals[None], 1)[:, None], 0)
-
-    return fold_range(ANNEALING_STEPS, iterate, duals)
+    return duals + annealed(over_rows, problem.full(1), problem.shape[1])
 
 
-def _until(keep_going: Callable, step: Callable, start: Any, most: int) -> Any:
-    """A loop whose step changes nothing once it is done, and so may run a few times a check."""
-
-    def steps(counted: tuple) -> tuple:
-        taken, state = counted
-        for _ in range(STEPS_PER_CHECK):
-            state = step(state)
-        return taken + STEPS_PER_CHECK, state
-
-    return while_loop(lambda s: (s[0] <= most) & keep_going(s[1]), steps, (INT(0), start))[1]
-
-
-class _Forest(NamedTuple):
+class _Paths(NamedTuple):
     distance: Float[Array, " columns"]
     via: Int32[Array, " columns"]  # the row before the column on its path
-    root: Int32[Array, " columns"]
-    changed: Any
+    waiting: Bool[Array, " places"]  # the rows that have come nearer since they were scanned
 
 
-def _shortest_paths(slack: Array, unplaced: Array, column_of: Array) -> _Forest:
-    places, m = slack.shape
-    place, column = lax.iota(INT, places), lax.iota(INT, m)
-    # Each column breaks ties from a different row on, or one tree would take every tied column.
-    priority = (place[:, None] - column[None]) % places
+def _shortest_paths(rows: _Rows, duals: Duals, owner: Array, column_of: Array) -> _Paths:
+    """As far as the furthest free column. A step scans a block of the nearest waiting rows."""
+    place, column = lax.iota(INT, rows.places), lax.iota(INT, len(owner))
+    unplaced, is_whole = (column_of < 0) & (place < rows.count), rows.block == rows.places
 
-    def relax(now: _Forest) -> _Forest:
-        reached = jnp.where(column_of < 0, np.inf, now.distance[column_of])
-        offers = jnp.where(unplaced, 0, reached)[:, None] + slack
-        best = offers.min(0)
-        nearest = (jnp.where(offers == best[None], priority, places).min(0) + column) % places
+    def slack_of(places: Array) -> Float[Array, "block columns"]:
+        slack = rows.load(places) - duals[None]
+        own = (owner[None] == places[:, None]) | unplaced[places][:, None]
+        slack = slack - jnp.where(own, slack, np.inf).min(1, keepdims=True)
+        # Selects, since `maximum` may turn the NaN of a row with no way out into zero.
+        return jnp.where(slack == slack, jnp.where(slack > 0, slack, 0), np.inf)
+
+    def due(now: _Paths) -> Float[Array, " places"]:
+        """The distance of each row that may still shorten a path to a free column."""
+        reached = jnp.where(unplaced, 0, now.distance[column_of])
+        horizon = jnp.where((owner < 0) & rows.problem.is_real, now.distance, 0).max()
+        return jnp.where(now.waiting & (unplaced | (reached < horizon)), reached, np.inf)
+
+    whole = slack_of(place) if is_whole else None
+
+    def relax(now: _Paths) -> _Paths:
+        reached = due(now)
+        chosen = place if is_whole else lax.top_k(-reached, rows.block)[1]
+        offers = reached[chosen][:, None] + (slack_of(chosen) if whole is None else whole)
+        # Each column breaks ties in its own order, or one tree would take every tied column.
+        best, rank = _least(offers, chosen[:, None] ^ column[None])
         closer = best < now.distance
-        via = jnp.where(closer, nearest, now.via)
-        root = jnp.where(via < 0, NONE, jnp.where(unplaced, place, now.root[column_of])[via])
-        changed = (closer | (root != now.root)).any()
-        return _Forest(jnp.where(closer, best, now.distance), via, root, changed)
+        waiting = now.waiting.at[chosen].set(False) | ((column_of >= 0) & closer[column_of])
+        via = jnp.where(closer, rank ^ column, now.via)
+        return _Paths(jnp.where(closer, best, now.distance), via, waiting)
 
-    # No slack is negative, so a path is final after as many steps as it has columns.
-    nobody = jnp.full(m, NONE)
-    start = _Forest(jnp.full(m, np.inf, slack.dtype), nobody, nobody, np.True_)
-    return _until(lambda now: now.changed, relax, start, 2 * m)
+    start = _Paths(rows.problem.full(np.inf), rows.problem.full(NONE), unplaced)
+    burst = STEPS_PER_CHECK if is_whole else BLOCKS_PER_CHECK
+    return in_bursts(lambda now: (due(now) < np.inf).any(), relax, start, burst)
+
+
+def _least(offers: Array, ranks: Array) -> tuple[Array, Array]:
+    """Each column's least offer and the least rank that makes it, in one pass."""
+
+    def first(a: tuple, b: tuple) -> tuple:
+        wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    return lax.reduce((offers, ranks), (offers.dtype.type(np.inf), INT(2**31 - 1)), first, (0,))
+
+
+def _climb(before: Array, marked: Array) -> tuple[Array, Array]:
+    """The first column on each path, and those on the way to a `marked` one, by doubling."""
+
+    def double(_: Array, state: tuple) -> tuple:
+        before, marked = state
+        return before[before], marked.at[before].max(marked)
+
+    return repeat((len(before) - 1).bit_length(), double, (before, marked))
 
 
 def _waves(problem: Problem, duals: Duals, count: Array, impatient: Array) -> Search:
-    """As `search.shortest_paths`. Inside, rows go by their place in the queue."""
-    costs = _queued_rows(problem)
-    places, m = costs.shape
-    place, column = lax.iota(INT, places), lax.iota(INT, m)
+    """As `search.shortest_paths`."""
+    rows, m = _Rows(problem, count), problem.shape[1]
+    column = lax.iota(INT, m)
 
     def wave(state: tuple) -> tuple:
         (placed, owner, duals, _, _), _ = state
-        owns = owner[None] == place[:, None]
-        column_of = jnp.where(owns, column[None], NONE).max(1)
-        unplaced = (column_of < 0) & (place < count)
-        slack = costs - duals[None]
-        floor = jnp.where(owns | unplaced[:, None], slack, np.inf).min(1, keepdims=True)
-        # Selects, since `maximum` may turn the NaN of a row with no way out into zero.
-        slack = slack - floor
-        slack = jnp.where(slack == slack, jnp.where(slack > 0, slack, 0), np.inf)
-        distance, via, root, _ = _shortest_paths(slack, unplaced, column_of)
+        column_of = inverse(owner, rows.places)
+        distance, via, _ = _shortest_paths(rows, duals, owner, column_of)
+        before = jnp.where((via < 0) | (column_of[via] < 0), column, column_of[via])
+        tree = via[_climb(before, jnp.zeros(m, INT))[0]]
+
+        def least_in_tree(values: Array, most: Any) -> Array:
+            return jnp.full(rows.places, most, values.dtype).at[tree].min(values)[tree]
+
         # Each tree's nearest free column ends a path. While some columns will stay free, their
         # duals must not fall, so no path may be longer than the way to one that is passed over.
         free = jnp.where(owner < 0, distance, np.inf)
-        by_tree = jnp.where(root[None] == place[:, None], free[None], np.inf)
-        ends = (by_tree.argmin(1)[root] == column) & (free < np.inf)
+        nearest = (free == least_in_tree(free, np.inf)) & (free < np.inf)
+        ends = column == least_in_tree(jnp.where(nearest, column, m), m)
         passed_over = jnp.where(ends | (count == problem.columns), np.inf, free).min()
         ends &= free <= passed_over
-        reach = jnp.where(ends, free, 0).max()
-
-        def flip(state: tuple) -> tuple:
-            owner, tips = state
-            before = jnp.where(tips, column_of[via], NONE)
-            return jnp.where(tips, via, owner), (before[None] == column[:, None]).any(1)
-
-        owner, _ = _until(lambda state: state[1].any(), flip, (owner, ends), m)
-        found = ends.sum(dtype=INT)
+        reach, found = jnp.where(ends, free, 0).max(), ends.sum(dtype=INT)
+        owner = jnp.where(_climb(before, ends.astype(INT))[1] > 0, via, owner)
         duals = jnp.where(distance < reach, duals - (reach - distance), duals)
-        # A wave that places few of many waiting rows foretells a long tail.
-        slow = found * 8 < count - placed - 8
-        return Search(
-            placed + found, owner, duals, jnp.where(found > 0, reach, np.inf), found
-        ), slow
+        # Annealing costs as much as a few waves, and spares the long tail that this foretells.
+        slow = found * 2 < count - placed - 8
+        reach = jnp.where(found > 0, reach, np.inf)
+        return Search(placed + found, owner, duals, reach, found), slow
 
     def unfinished(state: tuple) -> Array:
         search, slow = state
         return (search.placed < count) & search.is_sound() & ~(impatient & slow)
 
-    valid = (jnp.where(place[:, None] < count, costs, 0) > -np.inf).all()
+    valid = rows.fold(lambda valid, costs, _: valid & (costs > -np.inf).all(), np.True_)
     reach = jnp.where(valid, problem.real(0), problem.real(-np.inf))
     start = Search(INT(0), problem.full(NONE), duals, reach, INT(0))
     search, _ = while_loop(unfinished, wave, (start, np.False_))
-    rows = jax.vmap(problem.queued)(jnp.maximum(search.owner, 0))
-    return search._replace(owner=jnp.where(search.owner < 0, NONE, rows))
+    owner = jax.vmap(problem.queued)(jnp.maximum(search.owner, 0))
+    return search._replace(owner=jnp.where(search.owner < 0, NONE, owner))
+
+
+IN_WAVES = Method(_column_minima, _annealed, _annealed, _waves, _matched_costs)
