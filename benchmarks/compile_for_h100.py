@@ -1,6 +1,7 @@
-"""Compile the GPU kernel for an H100 with no GPU at hand; fail on spills or a host-side loop.
+"""Compile for an H100 and an A100, and lower for a TPU, with none at hand.
 
-docs/devices.md says what to install. Then: python -m benchmarks.compile_for_h100
+docs/devices.md says what to install. Then:
+python -m benchmarks.compile_for_h100 [kernel] [scratch] [H100] [A100] [TPU]
 """
 
 import importlib.util
@@ -8,9 +9,29 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
+# ruff: noqa: E402
+# JAX reads these when it starts.
+TOOLKIT = Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0])
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["CUDA_ROOT"] = str(TOOLKIT)
+os.environ["PATH"] = f"{TOOLKIT / 'bin'}{os.pathsep}{os.environ['PATH']}"
+os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={TOOLKIT}"
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+import jaxgap as jg
 from benchmarks.harness import print_table
+from benchmarks.uses import DATA, USES
+from benchmarks.waits import traced_for
+from jaxgap._solvers.assignment.dispatch import KERNEL_COLUMNS, run_kernel
+from jaxgap._solvers.assignment.problem import Problems
 
 # The figures that XLA reports for an H100 80GB HBM3.
 H100 = """
@@ -30,43 +51,54 @@ gpu_device_info {
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 10 }
 """
+# The same, with what an A100 80GB's data sheet says otherwise.
+A100 = H100
+for theirs, own in {
+    "H100 80GB HBM3": "A100-SXM4-80GB",
+    "major: 9 feature_extension: ACCELERATED_FEATURES": "major: 8",
+    "optin: 232448": "optin: 166912",
+    "233472 core_count: 132 fpus_per_core: 128": "167936 core_count: 108 fpus_per_core: 64",
+    "1.98": "1.41",
+    "3352320000000 l2_cache_size: 52428800": "2039000000000 l2_cache_size: 41943040",
+}.items():
+    A100 = A100.replace(theirs, own)
+CARDS = {"H100": H100, "A100": A100}
+MOST_SCRATCH = 3
 
 
-def compile_case(dtype, rows, columns, options):
+@contextmanager
+def pretending(card):
+    """Trace as on a machine with this card. It yields `compile(function, *shapes)`."""
+    (device,) = topologies.get_topology_desc(
+        platform="cuda", target_config=CARDS[card], topology="1x1x1"
+    ).devices
+    mesh = jax.sharding.Mesh([device], ("batch",))
+    placed = jax.NamedSharding(mesh, jax.P())
+    local = mock.Mock(compute_capability=device.compute_capability, memory_stats=dict)
+
+    def compile_for_card(function, *args):
+        args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), args)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jax.jit(function).lower(*args).compile()
+
+    with traced_for("gpu"), mock.patch("jax.local_devices", lambda: [local]):
+        yield compile_for_card
+
+
+def compile_kernel(dtype, rows, columns, options):
     """Runs in a process of its own, whose output holds the assembler's report."""
-    import jax
-    from jax.experimental import topologies
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-    from jaxgap._solvers.assignment.dispatch import run_kernel
-    from jaxgap._solvers.assignment.problem import Problems
-
     jax.config.update("jax_enable_x64", dtype == "float64")
-    card = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    mesh = Mesh(card.devices, ("batch",))
-
-    def array(kind, *shape):
-        return jax.ShapeDtypeStruct(
-            (8, *shape), kind, sharding=NamedSharding(mesh, PartitionSpec())
-        )
-
-    extras = [array(kind, columns) if options else None for kind in ("int32", "bool", dtype)]
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(run_kernel).lower(Problems(array(dtype, rows, columns), *extras))
-    print("host loops:", lowered.compile().as_text().count(" while("))
+    kinds = ("int32", "bool", dtype)
+    extras = [np.zeros((8, columns), kind) if options else None for kind in kinds]
+    with pretending("H100") as compile_for_card:
+        problems = Problems(np.zeros((8, rows, columns), dtype), *extras)
+        print("host loops:", compile_for_card(run_kernel, problems).as_text().count(" while("))
 
 
 def report(dtype, rows, columns, options):
-    toolkit = Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0])
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "CUDA_ROOT": str(toolkit),
-        "PATH": f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}",
-        "MOSAIC_GPU_DUMP_PTXAS": "1",
-    }
-    call = f"compile_case{(dtype, rows, columns, options)}"
+    call = f"compile_kernel{(dtype, rows, columns, options)}"
     command = [sys.executable, "-c", f"from benchmarks.compile_for_h100 import *; {call}"]
+    environment = os.environ | {"MOSAIC_GPU_DUMP_PTXAS": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     output = done.stdout + done.stderr
     if done.returncode:
@@ -76,18 +108,55 @@ def report(dtype, rows, columns, options):
     return dtype, f"{rows} x {columns}", "yes" if options else "no", *counts
 
 
-def main():
-    from jaxgap._solvers.assignment.dispatch import KERNEL_COLUMNS
-
+def kernel():
     cases = [("float32", 32, 32, False), ("float32", 300, 300, False), ("float32", 100, 300, True)]
     for dtype, widest in (("float32", KERNEL_COLUMNS[4]), ("float64", KERNEL_COLUMNS[8])):
         cases += [(dtype, widest, widest, False), (dtype, widest, widest, True)]
-    rows = [report(*case) for case in cases]
     header = ["Type", "Size", "Masks and warm start", "Registers", "Spilled bytes", "Host loops"]
-    print_table(header, rows)
+    rows = print_table(header, (report(*case) for case in cases))
     if any(row[-2] or row[-1] for row in rows):
         sys.exit("The kernel spills registers, or a loop runs on the host.")
 
 
+def scratch():
+    def ratio(card, solve, batch, n):
+        cost = jax.ShapeDtypeStruct((batch, n, n), "float32")
+        with pretending(card) as compile_for_card:
+            memory = compile_for_card(partial(solve, throw=False), cost).memory_analysis()
+        return memory.temp_size_in_bytes / memory.argument_size_in_bytes
+
+    cases = [(jg.assign, 10**6, 8), (jg.assign, 10**5, 32), (jg.transport, 10**6, 8)]
+    rows = (
+        (
+            f"`{solve.__name__}`, {batch:,} x {n} x {n}",
+            *(ratio(card, solve, batch, n) for card in CARDS),
+        )
+        for solve, batch, n in cases
+    )
+    if (
+        max(max(row[1:]) for row in print_table(["Scratch over input", *CARDS], rows))
+        > MOST_SCRATCH
+    ):
+        sys.exit("Small problems take too much scratch memory.")
+
+
+def every_use(card):
+    with pretending(card) as compile_for_card:
+        for name, use in USES.items():
+            compile_for_card(use.call, DATA)
+            print(f"{card}: compiled {name}", flush=True)
+
+
+def every_use_on_a_tpu():
+    with traced_for("tpu"):
+        for name, use in USES.items():
+            lowered = jax.jit(use.call).trace(DATA).lower(lowering_platforms=("tpu",))
+            assert "f64" not in lowered.as_text(), f"{name} asks a TPU for float64"
+            print(f"TPU: lowered {name}", flush=True)
+
+
 if __name__ == "__main__":
-    main()
+    checks = {"kernel": kernel, "scratch": scratch, "TPU": every_use_on_a_tpu}
+    checks |= {card: partial(every_use, card) for card in CARDS}
+    for name in sys.argv[1:] or checks:
+        checks[name]()

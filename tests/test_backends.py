@@ -135,7 +135,9 @@ def test_a_faulty_kernel_is_overruled(monkeypatch, fresh_traces):
 
 
 def pretend(monkeypatch, platform, capability):
-    device = SimpleNamespace(compute_capability=capability, device_kind="this card")
+    device = SimpleNamespace(
+        compute_capability=capability, device_kind="this card", memory_stats=dict
+    )
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
 

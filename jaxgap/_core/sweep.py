@@ -63,6 +63,18 @@ def fold(
     return fold(combine, identity, lambda *parts: parts, *parts)
 
 
+def least_ranked(values: Array, ranks: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The least value, and the least of the int32 `ranks` at which it stands."""
+
+    def first(a: tuple, b: tuple) -> tuple:
+        wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    return lax.reduce(
+        (values, ranks), (values.dtype.type(np.inf), np.int32(2**31 - 1)), first, axes
+    )
+
+
 def stored(values: Arrays) -> Arrays:
     """`values`, whose first array holds no NaN, computed only once and where this call stands.
 

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.loops import in_bursts, repeat, while_loop
 from jaxgap._core.numerics import finite
+from jaxgap._core.sweep import least_ranked
 from jaxgap._solvers.annealing import annealed
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.passes import inverse
@@ -146,7 +147,7 @@ def _shortest_paths(rows: _Rows, duals: Duals, owner: Array, column_of: Array) -
         chosen = place if is_whole else lax.top_k(-reached, rows.block)[1]
         offers = reached[chosen][:, None] + (slack_of(chosen) if whole is None else whole)
         # Each column breaks ties in its own order, or one tree would take every tied column.
-        best, rank = _least(offers, chosen[:, None] ^ column[None])
+        best, rank = least_ranked(offers, chosen[:, None] ^ column[None], (0,))
         closer = best < now.distance
         waiting = now.waiting.at[chosen].set(False) | ((column_of >= 0) & closer[column_of])
         via = jnp.where(closer, rank ^ column, now.via)
@@ -155,16 +156,6 @@ def _shortest_paths(rows: _Rows, duals: Duals, owner: Array, column_of: Array) -
     start = _Paths(rows.problem.full(np.inf), rows.problem.full(NONE), unplaced)
     burst = STEPS_PER_CHECK if is_whole else BLOCKS_PER_CHECK
     return in_bursts(lambda now: (due(now) < np.inf).any(), relax, start, burst)
-
-
-def _least(offers: Array, ranks: Array) -> tuple[Array, Array]:
-    """Each column's least offer and the least rank that makes it, in one pass."""
-
-    def first(a: tuple, b: tuple) -> tuple:
-        wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
-
-    return lax.reduce((offers, ranks), (offers.dtype.type(np.inf), INT(2**31 - 1)), first, (0,))
 
 
 def _climb(before: Array, marked: Array) -> tuple[Array, Array]:

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import in_bursts, while_loop
 from jaxgap._core.numerics import divide, finite
+from jaxgap._core.sweep import least_ranked
 from jaxgap._solvers.annealing import annealed
 from jaxgap._solvers.assignment.problem import INT, NONE
 from jaxgap._solvers.refinement import Shift
@@ -53,6 +54,7 @@ class _State(NamedTuple):
     forest: Forest
     duals: DoubleWord
     pivots_left: Int32[Array, ""]
+    excused: Bool[Array, " nodes"]  # faults that no pivot will mend, left to the caller's check
 
 
 def solve(cost: Float[Array, "n m"], rows: Side, columns: Side) -> Vertex:
@@ -62,38 +64,43 @@ def solve(cost: Float[Array, "n m"], rows: Side, columns: Side) -> Vertex:
         return Vertex(found[1], found[0], found.flow, found[4], found[3], found.excess)
     supply, allowance = _joined(columns._replace(mass=columns.mass.negated()), rows)
     node, side = lax.iota(INT, m + n), _sides(cost)
-    # What is left of the weights' rounding stays at the heaviest column.
-    is_held = node == columns.mass.high.argmax()
+    # Sums of many weights have rounding of their own, which no pivot could mend.
+    eps, mass = np.finfo(cost.dtype).eps, abs(supply.high)
+    noise = jnp.minimum(eps * mass, _TIE * eps**2 * mass.sum()) / 2
+    allowance = jnp.where(allowance > 0, jnp.maximum(allowance, noise), 0)
 
-    def urgency(forest: Forest) -> Float[Array, " nodes"]:
+    def urgency(now: _State) -> Float[Array, " nodes"]:
         """Each arc's fault, weighed by the steepest-edge rule."""
+        forest = now.forest
         is_root, surplus = forest.parent < 0, forest.surplus.high
         fault = jnp.where(is_root, abs(surplus), -side * surplus)
         limit = jnp.where(is_root, allowance, jnp.minimum(allowance, allowance[forest.parent]) / 4)
         length = jnp.sqrt((forest.leave - forest.enter + 1).astype(cost.dtype))
-        return jnp.where((fault > limit) & ~is_held, fault / length, 0)
+        return jnp.where((fault > limit) & ~now.excused, fault / length, 0)
 
     def unfinished(now: _State) -> Bool[Array, ""]:
-        return (urgency(now.forest).max() > 0) & (now.pivots_left > 0)
+        return (urgency(now).max() > 0) & (now.pivots_left > 0)
 
     def step(now: _State) -> _State:
-        following = _pivot(cost, now, urgency(now.forest).argmax().astype(INT))
+        following = _pivot(cost, now, urgency(now).argmax().astype(INT))
         return jax.tree.map(partial(jnp.where, unfinished(now)), following, now)
 
     def descend(state: tuple[_State, Array]) -> tuple[_State, Array]:
         now = in_bursts(unfinished, step, state[0], PIVOTS_PER_CHECK)
         # A recount may show new faults. It is charged for, so that this too ends.
-        now = _State(now.forest.recount(supply), now.duals, now.pivots_left - 4 * PIVOTS_PER_CHECK)
+        pivots_left = now.pivots_left - 4 * PIVOTS_PER_CHECK
+        now = now._replace(forest=now.forest.recount(supply), pivots_left=pivots_left)
         return now, unfinished(now)
 
     chosen, duals = _start(cost, rows.mass.high, columns.mass.high)
     budget = jnp.int32(MAX_PIVOTS_PER_NODE * (n + m) + _SPARE_PIVOTS)
-    start = _State(Forest.of_stars(chosen, supply), duals, budget)
-    (forest, duals, _), _ = while_loop(lambda state: state[1], descend, (start, np.True_))
+    # What is left of the weights' rounding stays at the heaviest column.
+    start = _State(Forest.of_stars(chosen, supply), duals, budget, node == mass[:m].argmax())
+    (forest, duals, *_), _ = while_loop(lambda state: state[1], descend, (start, np.True_))
     flow = jnp.where(forest.parent < 0, 0, jnp.maximum(side * forest.surplus.high, 0))
     ends = jnp.maximum(node, forest.parent) - m, jnp.minimum(node, forest.parent)
     # Without the offset that lifts one side's duals and sinks the other's.
-    level = divide((supply.high * duals.high).sum(), abs(supply.high).sum())
+    level = divide((supply.high * duals.high).sum(), mass.sum())
     centred = duals.plus(DoubleWord(-side * level)).high
     excess = _excess(cost, duals, centred, rows.mass.high)
     return Vertex(ends[0].clip(0), ends[1].clip(0), flow, centred[m:], centred[:m], excess)
@@ -122,7 +129,7 @@ def _by_cell(cost: Array, values: Array) -> Float[Array, "n m"]:
 
 def _start(cost: Array, a: Array, b: Array) -> tuple[Int32[Array, " n"], DoubleWord]:
     """Each row's best column, under Sinkhorn's duals or the minima, whichever bound is higher."""
-    n, m = cost.shape
+    n = len(cost)
     lowered = cost - finite(cost.min(1, keepdims=True))
     minima = finite(lowered.min(0))
     slack = lowered - minima[None]
@@ -148,14 +155,14 @@ def _lots(cost: Array, draw: Int32[Array, ""]) -> Float[Array, "n m"]:
 
 
 def _pivot(cost: Array, now: _State, cut: Array) -> _State:
-    forest, duals, pivots_left = now
+    forest, duals, pivots_left, excused = now
     m, eps = cost.shape[1], np.finfo(cost.dtype).eps
     inside, ships = forest.under(cut), forest.surplus.high[cut] > 0
     slack = _slack(cost, duals)
     tied = slack <= _by_cell(cost, _TIE * eps**2 * abs(duals.high))
     crosses = (inside[m:] == ships)[:, None] & (inside[:m] != ships)[None]
     offers = jnp.where(crosses, jnp.where(tied, _lots(cost, pivots_left), slack), np.inf)
-    best = offers.ravel().argmin().astype(INT)
+    _, best = least_ranked(offers, lax.iota(INT, cost.size).reshape(cost.shape), (0, 1))
     row, column = m + best // m, best % m
     u, v = (jax.tree.map(lambda part, end=end: part[end], duals) for end in (row, column))
     length = DoubleWord(cost[row - m, column]).plus(u.plus(v).negated())
@@ -165,9 +172,12 @@ def _pivot(cost: Array, now: _State, cut: Array) -> _State:
     following = _State(
         forest.regraft(cut, jnp.where(ships, row, column), jnp.where(ships, column, row)),
         duals.plus(jax.tree.map(lambda part: direction * part, length)),
-        pivots_left - 1,
+        pivots_left,
+        excused,
     )
-    return jax.tree.map(partial(jnp.where, found), following, now._replace(pivots_left=INT(0)))
+    stuck = now._replace(excused=excused.at[cut].set(True))
+    following = jax.tree.map(partial(jnp.where, found), following, stuck)
+    return following._replace(pivots_left=pivots_left - 1)
 
 
 def _excess(cost: Array, duals: DoubleWord, centred: Array, a: Array) -> Float[Array, ""]:
