@@ -179,6 +179,26 @@ def test_many_equal_weights_are_shipped_exactly():
     assert short.status == jg.Status.INFEASIBLE
 
 
+def test_fractional_doubles_keep_their_digits():
+    cost, a = [[0, 1e6], [1e6, 0]], [50_000_000.5, 49_999_999.5]
+    for b in ([5e7, 5e7], None):
+        np.testing.assert_allclose(jg.transport(cost, a, b).value, 5e5, rtol=1e-6)
+    # Weights that only float32 made unequal still find their plan.
+    a, b = np.float32([[0.1, 0.2, 0.7], [0.3, 0, 0.7]]).astype(float)
+    cost = np.where([[1, 0, 0], [1, 0, 0], [0, 1, 1]], 1.0, np.inf)
+    np.testing.assert_allclose(jg.transport(cost, a, b).value, 1, rtol=1e-6)
+
+
+@pytest.mark.thorough
+def test_a_very_tall_problem_with_empty_rows_and_columns():
+    rng = np.random.default_rng(0)
+    cost, a, b = rng.random((2500, 4)), rng.integers(2, size=2500), np.array([3, 0, 1, 4])
+    found = jg.transport(cost, a, b * a.sum() / 8)
+    np.testing.assert_allclose(found.plan.sum(1), a, atol=1e-6)
+    np.testing.assert_allclose(found.value, highs(cost, a, b * a.sum() / 8), rtol=1e-6)
+    assert (cost - found.row_duals[:, None] - found.column_duals).min() > -1e-6
+
+
 def test_one_unit_in_a_billion_is_not_rounding():
     cost, a = [[0, np.inf], [1, 0]], [10**9, 5]
     assert jg.transport(cost, a, [10**9 + 1, 4]).plan[1].tolist() == [1, 4]

@@ -26,6 +26,10 @@ from jaxgap._solvers.transport import simplex
 ASSIGNMENT_SIZE = 256
 # How many of its own roundings a margin may be missed by, where the weights do not balance exactly.
 MARGIN_ROUNDINGS = 8
+# A rounding of weights in double words, in squares of one word's. Flows gather that much error.
+_DOUBLE_WORD_ROUNDINGS = 64
+# With this many rows a column, a problem is turned round: the simplex is quick along rows.
+_TALL = 2
 # The share of the duals' size by which their value may differ from the plan's, in roundings.
 _DUALITY_ROUNDINGS = 64
 # Prices stay this far below the largest float.
@@ -52,26 +56,66 @@ class _Basis(NamedTuple):
     status: Int32[Array, ""]
 
 
-@jax.jit
+def weight_rounding(a: DoubleWord, b: DoubleWord) -> float:
+    """The share by which rounding may have changed these weights."""
+    eps = float(max(np.finfo(side.high.dtype).eps for side in (a, b)))
+    return eps if a.low is None or b.low is None else _DOUBLE_WORD_ROUNDINGS * eps**2
+
+
+@partial(jax.jit, static_argnames="rounding")
 def exact_plan(
-    cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: ArrayLike = np.inf
+    cost: DoubleWord,
+    a: DoubleWord,
+    b: DoubleWord,
+    detail: ArrayLike = np.inf,
+    rounding: float | None = None,
 ) -> ExactPlan:
     """Solve one problem, without gradients or errors. `detail` is as in `refine`.
 
-    The weights are non-negative, and `b` is scaled to the sum of `a`.
+    The weights are non-negative, and `b` is scaled to the sum of `a`. Their `rounding` is by
+    default their `weight_rounding`. Where a weight is zero the costs may be anything.
     """
     dtype = jnp.result_type(cost.high, a.high, b.high)
-    rounding = max(np.finfo(side.high.dtype).eps for side in (a, b))
+    roundings = (
+        rounding or weight_rounding(a, b),
+        weight_rounding(*(DoubleWord(w.high) for w in (a, b))),
+    )
     problem = jax.tree.map(lambda part: jnp.asarray(part, dtype), (cost, a, b, detail))
     together = _BLOCK_CELLS // cost.high.size
-    return map_problems(partial(_solve, float(rounding)), problem, 0, together)
+    return map_problems(partial(_solve, roundings), problem, 0, together)
 
 
 def _solve(
-    rounding: float, cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
+    roundings: tuple[float, float], cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
+) -> ExactPlan:
+    a, b, shares = _balanced(a, b, *roundings)
+    if len(a.high) <= _TALL * len(b.high):
+        return _solve_balanced(cost, a, b, shares, detail)
+    plan, v, u, status = _solve_balanced(jax.tree.map(jnp.transpose, cost), b, a, shares, detail)
+    return ExactPlan(plan.T, u, v, status)
+
+
+def _balanced(
+    a: DoubleWord, b: DoubleWord, rounding: float, eps: float
+) -> tuple[DoubleWord, DoubleWord, Float[Array, " 2"]]:
+    """Weights with equal sums, and the share that each may leave unmoved: at first, and at most."""
+    supply, demand = a.total(), b.total()
+    excess = divide(supply.minus(demand), demand.high)
+    # Counts that balance exactly have not been rounded, and get an exact plan.
+    counts = _are_counts(a, eps) & _are_counts(b, eps) & (excess == 0)
+    shares = MARGIN_ROUNDINGS * jnp.stack(
+        [rounding + eps * abs(excess), jnp.full_like(excess, eps)]
+    )
+    sides = DoubleWord(a.high, a.remainder), b.plus(DoubleWord(b.high * excess))
+    return *sides, jnp.where(counts, 0, shares)
+
+
+def _solve_balanced(
+    cost: DoubleWord, a: DoubleWord, b: DoubleWord, shares: Array, detail: Array
 ) -> ExactPlan:
     n, m = cost.high.shape
-    masses = _Masses.of(a, b, rounding)
+    unit = power_of_two(a.high.sum() / 2)
+    masses = _Masses(jax.tree.map(lambda *sides: _by_node(*sides) / unit, a, b), shares, unit)
 
     def live() -> DoubleWord:
         return cost.where((a.high > 0)[:, None] & (b.high > 0)[None], np.inf)
@@ -122,27 +166,16 @@ def _by_node(rows: Array, columns: Array) -> Array:
 
 
 class _Masses(NamedTuple):
-    """The weights by node, in units of a power of two, and how much of each may stay unmoved."""
+    """The weights by node, in units of a power of two, and the shares that may stay unmoved."""
 
     mass: DoubleWord
-    allowance: Float[Array, " nodes"]
+    shares: Float[Array, " 2"]
     unit: Float[Array, ""]
 
-    @staticmethod
-    def of(a: DoubleWord, b: DoubleWord, rounding: float) -> "_Masses":
-        supply, demand = a.total(), b.total()
-        excess = divide(supply.minus(demand), demand.high)
-        # Counts that balance exactly have not been rounded, and get an exact plan.
-        counts = _are_counts(a, rounding) & _are_counts(b, rounding) & (excess == 0)
-        sides = DoubleWord(a.high, a.remainder), b.plus(DoubleWord(b.high * excess))
-        unit = power_of_two(supply.high / 2)
-        mass = jax.tree.map(lambda rows, columns: _by_node(rows, columns) / unit, *sides)
-        return _Masses(mass, jnp.where(counts, 0, MARGIN_ROUNDINGS * rounding * mass.high), unit)
 
-
-def _are_counts(weights: DoubleWord, rounding: float) -> Bool[Array, ""]:
+def _are_counts(weights: DoubleWord, eps: float) -> Bool[Array, ""]:
     """Whether the weights are whole, and small enough for their type to tell."""
-    largest = 1 / rounding if weights.low is None else rounding**-1.5
+    largest = 1 / eps if weights.low is None else eps**-1.5
     whole = (weights.high == jnp.round(weights.high)) & (weights.remainder % 1 == 0)
     return (whole & (weights.high <= 2 * largest)).all()
 
@@ -162,6 +195,8 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
 
     def attempt(state: tuple) -> tuple:
         safe = state[0] > 0
+        # Weights may have been rounded before they were widened, which can leave no plan.
+        allowance = masses.shares[(state[-1] != Status.OK).astype(INT)] * mass
         u = finite((cost - jnp.where(safe, 0, finite(cost).mean(0)[None])).min(1))
         v = finite((cost - u[:, None]).min(0))
         slack = finite(cost - u[:, None] - v[None])
@@ -174,20 +209,18 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
         price = jnp.where((price > 0) & (price < np.inf), price, level)
         enough, highest = (slack.max() + level) * (n + m), info.max / _HEADROOM
         price, ceiling = jnp.minimum(price, highest), jnp.minimum(enough, highest)
-        network = simplex.Network(
-            padded, masses.mass, masses.allowance, _by_node(u, v), price, ceiling
-        )
+        network = simplex.Network(padded, masses.mass, allowance, _by_node(u, v), price, ceiling)
         tree, status = map_problems(partial(simd.as_one_function, simplex.solve), (network,), 0)
         flow = jnp.where(tree.parent == tree.root, 0, tree.flow.high)
         paid, earned = flow * finite(tree.cost), mass * tree.dual
         size = abs(earned).sum()
-        rounding = _DUALITY_ROUNDINGS * info.eps * size + (masses.allowance * abs(tree.dual)).sum()
+        rounding = _DUALITY_ROUNDINGS * info.eps * size + (allowance * abs(tree.dual)).sum()
         proved = abs((paid - earned).sum()) <= rounding + info.tiny
         status = jnp.where((status == Status.OK) & ~proved, Status.NOT_CONVERGED, status)
         overflows = (status == Status.INFEASIBLE) & (ceiling < enough)
         status = jnp.where(overflows, Status.INVALID_INPUT, status)
         # At too high a price, what is only the weights' rounding crosses a huge cost.
-        spent = jnp.where(flow > masses.allowance.sum() / 4, abs(paid), 0).sum()
+        spent = jnp.where(flow > allowance.sum() / 4, abs(paid), 0).sum()
         precise = (status == Status.OK) & (size <= DUAL_LIMIT * spent)
         return state[0] + 1 + precise, tree.parent, flow, tree.dual, status.astype("int32")
 
@@ -201,5 +234,5 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
 
 def _best_duals(cost: Array, duals: Array, others: Array, kept: Array, priced: Array) -> Array:
     """The rows' duals: as they are if `kept`, or else the most that the `priced` columns allow."""
-    slack = jnp.where(priced[None] & ~jnp.isnan(cost), cost - others[None], np.inf)
+    slack = jnp.where(priced[None] & (cost > -np.inf), cost - others[None], np.inf)
     return jnp.where(kept, duals, finite(slack.min(1)))

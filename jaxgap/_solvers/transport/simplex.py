@@ -24,7 +24,7 @@ from jaxgap._core.numerics import divide
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.problem import INT, Index
-from jaxgap._solvers.assignment.simd import get
+from jaxgap._solvers.assignment.simd import get, put
 from jaxgap._solvers.transport.tree import Arc, Tree, add_flow, flow_at, hang, pivot
 
 PRICE_GROWTH = 4
@@ -59,6 +59,30 @@ class _Round(NamedTuple):
     stranded: Any
 
 
+class _Ring(NamedTuple):
+    """The blocks of costs that are worth scanning: the parts of the rows that have mass."""
+
+    following: Int32[Array, " blocks"]
+    size: Index
+
+
+def _ring(network: Network) -> _Ring:
+    rows, width = network.cost.shape
+    parts = -(-width // simd.UNROLLED)
+
+    def link(step: Array, state: tuple) -> tuple:
+        following, nearest, count = state
+        block = (2 * len(following) - 1 - step) % len(following)
+        has_mass = get(network.mass.high, width + block // parts) > 0
+        following = put(following, block, nearest)
+        return following, jnp.where(has_mass, block, nearest), count + has_mass
+
+    # Backwards, and twice round so that the last blocks learn of the first.
+    start = jnp.zeros(rows * parts, INT), INT(0), INT(0)
+    following, _, count = fold_range(2 * rows * parts, link, start)
+    return _Ring(following, count // 2)
+
+
 def solve(network: Network) -> tuple[Tree, Int32[Array, ""]]:
     """The optimal tree, and its status. One that misses a margin has not converged."""
     index = lax.iota(INT, len(network.duals))
@@ -76,13 +100,13 @@ def solve(network: Network) -> tuple[Tree, Int32[Array, ""]]:
     budget = INT(min(MAX_PIVOTS_PER_NODE * len(index), 2**31 - 1))
     trail = jnp.zeros(2 * len(index), INT)
     start = _Round(tree, trail, MOVING, network.price, budget, np.False_)
-    end = while_loop(lambda now: now.stage < DONE, partial(_play, network), start)
+    end = while_loop(lambda now: now.stage < DONE, partial(_play, network, _ring(network)), start)
     status = jnp.where(_meets_margins(network, end.tree), Status.OK, Status.NOT_CONVERGED)
     status = jnp.where(end.stranded, Status.INFEASIBLE, status)
     return end.tree, jnp.where(end.pivots_left > 0, status, Status.NOT_CONVERGED).astype(INT)
 
 
-def _play(network: Network, now: _Round) -> _Round:
+def _play(network: Network, ring: _Ring, now: _Round) -> _Round:
     """Solve at this round's price, and choose the next round."""
     tree, width, allowance = now.tree, network.cost.shape[1], network.allowance
     moving, shedding = now.stage == MOVING, now.stage == SHEDDING
@@ -101,7 +125,7 @@ def _play(network: Network, now: _Round) -> _Round:
         return _rehung(tree._replace(cost=cost))
 
     tree = fold_range(1 + (now.stage == CLOSING).astype(INT), charge, tree)
-    tree, trail, pivots_left = _descend(network, tree._replace(capacity=capacity), now, tolls)
+    tree, trail, pivots_left = _descend(network, ring, tree._replace(capacity=capacity), now, tolls)
 
     artificial = tree.parent == tree.root
     left = jnp.where(artificial, tree.flow.high, 0)
@@ -129,16 +153,20 @@ def _rehung(tree: Tree) -> Tree:
     return while_loop(lambda state: state[1] != tree.root, visit, start)[0]
 
 
-def _descend(network: Network, tree: Tree, now: _Round, tolls: Array) -> tuple[Tree, Array, Index]:
+def _descend(
+    network: Network, ring: _Ring, tree: Tree, now: _Round, tolls: Array
+) -> tuple[Tree, Array, Index]:
     """Pivot until no arc pays."""
-    rows, width = network.cost.shape
+    (rows, width), (following, live) = network.cost.shape, ring
+    parts = len(following) // rows
+    length = -(-width // parts)
     real, root = tolls.dtype.type, tree.root
     eps = np.finfo(real).eps
     is_capped = now.stage != MOVING
     rounding = eps * simd.total(network.mass.high * abs(tree.dual))
 
-    def improving_arc(tree: Tree, last_row: Array, least: Array) -> tuple:
-        """Scan rows in turn, for one round at most, until some arc pays over `least`."""
+    def improving_arc(tree: Tree, last_block: Array, least: Array) -> tuple:
+        """Scan blocks in turn, for one round at most, until some arc pays over `least`."""
 
         def gain(arc: Arc) -> Float[Array, ""]:
             u, v = get(tree.dual, arc.row), get(tree.dual, arc.column)
@@ -146,47 +174,49 @@ def _descend(network: Network, tree: Tree, now: _Round, tolls: Array) -> tuple[T
             noise = eps * (abs(u) + abs(v)) * (1 + jnp.sqrt(depth) / 2)
             return (u - (arc.cost - v)) - (noise + least)
 
-        def scan(state: tuple) -> tuple:
-            scanned, row, best, most = state
-            row = jnp.where(row + 1 < rows, row + 1, INT(0))
-            costs = get(network.cost, row)
-            column = simd.most_negative((costs - tree.dual[:width]) - get(tree.dual, width + row))
-            arc = Arc(width + row, column, get(costs, column))
-            better = (paid := gain(arc)) > most
-            return (
-                scanned + 1,
-                row,
-                *jax.tree.map(partial(jnp.where, better), (arc, paid), (best, most)),
-            )
+        def arc_at(cell: Array) -> Arc:
+            return Arc(width + cell[0], cell[1], get(get(network.cost, cell[0]), cell[1]))
 
-        def to_root(turn: Array, state: tuple) -> tuple:
+        def scan(state: tuple) -> tuple:
+            # With more than eight results to compute, XLA does not compile a loop whole.
+            scanned, block, best, most = state
+            block = get(following, block)
+            row = lax.div(block, INT(parts))
+            first = jnp.minimum(lax.rem(block, INT(parts)) * length, width - length)
+            costs = lax.dynamic_slice_in_dim(get(network.cost, row), first, length)
+            slack = costs - lax.dynamic_slice_in_dim(tree.dual, first, length)
+            cell = jnp.stack([row, first + simd.most_negative(slack - get(tree.dual, width + row))])
+            paid = gain(arc_at(cell))
+            return scanned + 1, block, jnp.where(paid > most, cell, best), jnp.fmax(paid, most)
+
+        def goes_on(state: tuple) -> Array:
+            return (state[0] < live) & ((state[0] < 1 + (width <= _NARROW)) | (state[-1] <= 0))
+
+        def to_root(turn: Array, best: tuple[Arc, Array]) -> tuple[Arc, Array]:
             # The turn is zero. Unless this depends on it, XLA computes it for every pivot.
             is_open = (tree.capacity > turn.astype(real)) & (tree.capacity < np.inf)
             node = simd.most_negative(jnp.where(is_open, tolls - tree.dual, 1))
             ends = jnp.where(node < width, root, node), jnp.where(node < width, node, root)
             arc = Arc(*ends, get(tolls, node))
-            return *state[:2], arc, jnp.where(get(is_open, node) & (gain(arc) > 0), gain(arc), 0)
+            better = get(is_open, node) & (gain(arc) > best[1])
+            return jax.tree.map(partial(jnp.where, better), (arc, gain(arc)), best)
 
-        state: tuple = (INT(0), last_row, Arc(root, root, jnp.zeros_like(least)), real(0))
-        state = fold_range((now.stage == SHEDDING).astype(INT), to_root, state)
-
-        def goes_on(state: tuple) -> Array:
-            return (state[0] < rows) & ((state[0] < 1 + (width <= _NARROW)) | (state[-1] <= 0))
-
-        _, row, arc, most = while_loop(goes_on, scan, state)
-        return row, arc, most > 0
+        start: tuple = (INT(0), last_block, jnp.zeros(2, INT), real(0))
+        _, block, cell, most = while_loop(goes_on, scan, start)
+        arc, most = fold_range((now.stage == SHEDDING).astype(INT), to_root, (arc_at(cell), most))
+        return block, arc, most > 0
 
     def step(state: tuple) -> tuple:
-        tree, trail, last_row, pivots_left, _ = state
+        tree, trail, block, pivots_left, _ = state
         # A small dual below a large one in the tree has the large one's error.
         overdue = (now.pivots_left - pivots_left).astype(real) / (
             USUAL_PIVOTS_PER_NODE * len(tolls)
         )
-        row, arc, found = improving_arc(tree, last_row, rounding * jnp.maximum(overdue**4 - 1, 0))
+        block, arc, found = improving_arc(tree, block, rounding * jnp.maximum(overdue**4 - 1, 0))
         tree, trail = fold_range(
             found.astype(INT), lambda _, state: pivot(*state, width, arc, is_capped), (tree, trail)
         )
-        return tree, trail, row, pivots_left - 1, found
+        return tree, trail, block, pivots_left - 1, found
 
     start: tuple = (tree, now.trail, INT(0), now.pivots_left, np.True_)
     tree, trail, _, pivots_left, _ = while_loop(lambda s: s[4] & (s[3] > 0), step, start)

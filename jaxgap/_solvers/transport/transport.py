@@ -1,5 +1,7 @@
 """The public `transport`: exact or entropic, between any weights."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +26,7 @@ from jaxgap._solvers.transport.entropic import (
     check_epsilon,
     entropic_value,
 )
-from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
+from jaxgap._solvers.transport.exact import ExactPlan, exact_plan, weight_rounding
 from jaxgap._solvers.transport.partial import (
     bordered_costs,
     bordered_weights,
@@ -171,7 +173,10 @@ def complete_weights(
     """A missing side is uniform, with the other's sum or else a sum of one."""
     given = b if a is None else a
     total = jnp.ones(1, dtype) if given is None else given.high.sum(axis=-1, keepdims=True)
-    even_a, even_b = (DoubleWord((total / max(size, 1)).repeat(size, axis=-1)) for size in shape)
+    evens = [(total / max(size, 1)).repeat(size, axis=-1) for size in shape]
+    # Equal weights are exact but for their sum, and so as precise as the other side's.
+    is_wide = given is not None and given.low is not None
+    even_a, even_b = (DoubleWord(even, jnp.zeros_like(even) if is_wide else None) for even in evens)
     return even_a if a is None else a, even_b if b is None else b
 
 
@@ -187,12 +192,16 @@ def _solve_one(
     checks += [] if epsilon is None else [check_epsilon(epsilon)]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
     valid = status_of(checks) == Status.OK
-    cost = cost if prices is None else bordered_costs(cost, prices)
-    cost = cost.where(jnp.isfinite(cost.high), jnp.inf).where(valid, 0)
-    a, b = a.where(valid, 1), b.where(valid, 1)
+    given = cost if prices is None else bordered_costs(cost, prices)
+    cost = given.where(jnp.isfinite(given.high), jnp.inf).where(valid, 0)
+    # With no mass, the exact solver reads no cost, and so needs no clean copy of them.
+    rounding, filler = weight_rounding(a, b), float(epsilon is not None)
+    a, b = a.where(valid, filler), b.where(valid, filler)
     a, b = (a, b) if prices is None else bordered_weights(a, b)
     if epsilon is None:
-        answer, failures = _exact(cost, a, b, detail)
+        answer, failures = _exact(
+            cost.high, a.high, b.high, partial(exact_plan, given, a, b, detail, rounding)
+        )
     else:
         weights = (side.high.astype(epsilon.dtype) for side in (a, b))
         epsilon = jnp.where(valid, epsilon, 1)
@@ -218,24 +227,20 @@ def _check_inputs(cost: Array, a: Array, b: Array, prices: Prices | None) -> lis
 
 
 def _exact(
-    cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
+    cost: Array, a: Array, b: Array, solve: Callable[[], ExactPlan]
 ) -> tuple[tuple, list[Check]]:
-    demand = b.high * divide(a.high.sum(), b.high.sum())
+    demand = b * divide(a.sum(), b.sum())
 
     def lagrangian(optimum: ExactPlan) -> Array:
         # The plan meets its margins, so the duals add a slope in the weights and no value.
         return (
-            jnp.sum(optimum.plan * jnp.where(optimum.plan > 0, cost.high, 0))
-            + jnp.sum(optimum.row_duals * slope_only(a.high))
+            jnp.sum(optimum.plan * jnp.where(optimum.plan > 0, cost, 0))
+            + jnp.sum(optimum.row_duals * slope_only(a))
             + jnp.sum(optimum.column_duals * slope_only(demand))
         )
 
-    def solve() -> ExactPlan:
-        found = exact_plan(cost, a, b, detail)
-        return jax.tree.map(finite, found)
-
     # The plan moves with the weights, and the duals with the cost.
-    value, found = envelope(lagrangian, solve, "unknown")
+    value, found = envelope(lagrangian, lambda: jax.tree.map(finite, solve()), "unknown")
     stalled = "The exact solver could not prove its plan optimal at this precision. Use float64."
     return (value, found.plan, found.row_duals, found.column_duals), [
         Check(found.status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
