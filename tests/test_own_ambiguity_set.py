@@ -120,3 +120,19 @@ def test_a_fit_takes_it():
     found = jg.fit(jg.DiagonalCost([1, 1]), pairs, ambiguity=ball, progress=False)
     gaps = jg.transport_gap(found.cost, pairs)
     np.testing.assert_allclose(found.loss, (gaps.mean() + gaps.max()) / 2, rtol=1e-4)
+
+
+def test_an_answer_that_fails_its_check_is_solved_again_in_float64():
+    class Rough(jg.AmbiguitySet):
+        nominal: jax.Array | None
+        radius: jax.Array
+
+        def maximize(self, p, loss):
+            kept = (1 - self.radius) * p * (1 + 1e4 * jnp.finfo(p.dtype).eps)
+            return jg.SaddlePoint(kept.at[loss.argmax()].add(self.radius))
+
+        def measure(self, p, q):
+            return 1 - (q / p).min()
+
+    value = Rough([1, 1], 0.5).worst_case_expectation([0, 4])
+    assert value == 3 and value.dtype == "float32"

@@ -25,7 +25,7 @@ from jaxgap._ambiguity.results import Failure, SaddlePoint, WorstCase
 from jaxgap._core.envelope import Motion
 from jaxgap._core.inputs import as_floats, batch_shape, is_traced
 from jaxgap._core.labels import Aligner, Labels, labels_of
-from jaxgap._core.precision import in_enough_precision
+from jaxgap._core.precision import in_enough_precision, in_float64
 from jaxgap._core.status import Status, raise_on_failure
 from jaxgap._core.trees import replace
 
@@ -198,10 +198,12 @@ def _solve(ball: AmbiguitySet, loss: ArrayLike, throw: bool) -> WorstCase:
     _check_argument(ball, "loss", words[0])
     worst, checks = in_enough_precision(worst_cases, ball, *words)
     # One look at the status is quicker than one at each check.
-    on_host = not is_traced(worst.status) and worst.status.is_fully_addressable
-    if not throw or (on_host and not np.asarray(worst.status).any()):
-        return worst
-    return raise_on_failure(worst, checks)
+    if not is_traced(worst.status) and worst.status.is_fully_addressable:
+        if not (status := np.asarray(worst.status)).any():
+            return worst
+        if (status == Status.NOT_CONVERGED).any():
+            worst, checks = in_float64(worst_cases, ball, *words)
+    return raise_on_failure(worst, checks) if throw else worst
 
 
 def _distance(ball: AmbiguitySet, q: ArrayLike, throw: bool, options: dict) -> Distance:

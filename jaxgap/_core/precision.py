@@ -146,9 +146,12 @@ def double_precision() -> Iterator[None]:
 def in_enough_precision(function: Callable[..., Result], *args: PyTree) -> Result:
     """`function(*args)`: in float64 if their numbers need it and no transform is under way."""
     nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Remainder))
-    if not any(map(_is_strained, nodes)) or is_traced(args):
-        return function(*args)
-    if is_transformed() or not has_float64() or jnp.zeros(()).itemsize > 4:
+    return in_float64(function, *args) if any(map(_is_strained, nodes)) else function(*args)
+
+
+def in_float64(function: Callable[..., Result], *args: PyTree) -> Result:
+    """`function(*args)` in float64, and rounded back. Not under a transform, nor on a TPU."""
+    if is_traced(args) or is_transformed() or not has_float64() or jnp.zeros(()).itemsize > 4:
         return function(*args)
     with double_precision():
         found = function(*_converted(args, {"float32": "float64"}))
