@@ -100,7 +100,7 @@ USES = {
     ),
     "predict": Use(lambda d: jg.predict(_metric(d), d["x"], d["y"], **QUIET), 100),
     "fenchel_young_loss": Use(
-        lambda d: jg.fenchel_young_loss(-d["cost"], jnp.arange(SIZE), "assignment", **QUIET), 100
+        lambda d: jg.fenchel_young_loss(-d["cost"][0], jnp.arange(SIZE), "assignment", **QUIET), 100
     ),
     "fit": Use(_fit, 10_000),
     "fit over bootstrap weights": Use(
@@ -113,9 +113,7 @@ USES = {
         lambda d: jg.standard_errors(jg.LinearCost([1]), _flows(d), **QUIET).theta, 200
     ),
     "gap_curve": Use(
-        lambda d: (
-            jg.gap_curve(_metric(d), jg.DiagonalCost([9, 1]), _pairs(d), **QUIET).zero_interval
-        ),
+        lambda d: jg.gap_curve(_metric(d), jg.DiagonalCost([9, 1]), _pairs(d), **QUIET)(0.5),
         3000,
     ),
     "minimize": Use(lambda d: _centre(d).params, 300),

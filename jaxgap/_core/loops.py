@@ -1,7 +1,6 @@
 """Loops and branches that work inside `shard_map`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -57,7 +56,7 @@ def in_bursts(
     keep_going: Callable[[State], Any], step: Callable[[State], State], start: State, burst: int
 ) -> State:
     """`while_loop` for a step that may safely overrun. A GPU asks its host at each check."""
-    return while_loop(keep_going, partial(repeat, burst, lambda _, now: step(now)), start)
+    return while_loop(keep_going, lambda now: repeat(burst, lambda _, x: step(x), now), start)
 
 
 def _typed_loop(loop: Callable[..., State], step: Callable[..., State], start: State) -> State:

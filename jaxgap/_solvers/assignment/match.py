@@ -74,7 +74,7 @@ def match(
     def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
         if jax.default_backend() == "cpu":
             return match_piece(arrays)
-        return in_pieces(match_piece, arrays, scratch_bytes(*sorted((n, m)), dtype))
+        return in_pieces(match_piece, arrays, scratch_bytes(min(n, m), max(n, m), dtype))
 
     return over_batch(match_batch, None, (_Batch(cost, *rest), detail), len(batch))
 

@@ -51,11 +51,11 @@ def lanes(width: int, dtype: Any) -> Lanes:
 
 def _solve_one(problem: Problems) -> Solutions:
     cost, queue, column_mask, init = problem
+    n, m = cost.shape
     masks = None if queue is None or column_mask is None else (queue, column_mask)
-    primitives, load_row = lanes(cost.shape[1], cost.dtype), partial(simd.get, cost)
-    return solve(
-        describe(primitives, cost.shape, load_row, simd.entry, masks, init, cost.dtype), IN_WAVES
-    )
+    primitives, load_row = lanes(m, cost.dtype), partial(simd.get, cost)
+    described = describe(primitives, (n, m), load_row, simd.entry, masks, init, cost.dtype)
+    return solve(described, IN_WAVES)
 
 
 class _Rows(NamedTuple):

@@ -7,7 +7,7 @@ shorter side. Flows and duals are double words, so no pivot's rounding reaches t
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def solve(cost: Float[Array, "n m"], rows: Side, columns: Side) -> Vertex:
         following = _pivot(cost, now, urgency(now).argmax().astype(INT))
         return jax.tree.map(partial(jnp.where, unfinished(now)), following, now)
 
-    def descend(state: tuple[_State, Array]) -> tuple[_State, Array]:
+    def descend(state: tuple) -> tuple:
         now = in_bursts(unfinished, step, state[0], PIVOTS_PER_CHECK)
         # A recount may show new faults. It is charged for, so that this too ends.
         pivots_left = now.pivots_left - 4 * PIVOTS_PER_CHECK
@@ -106,7 +106,7 @@ def solve(cost: Float[Array, "n m"], rows: Side, columns: Side) -> Vertex:
     return Vertex(ends[0].clip(0), ends[1].clip(0), flow, centred[m:], centred[:m], excess)
 
 
-def _joined(columns: tuple, rows: tuple) -> tuple:
+def _joined(columns: Any, rows: Any) -> Any:
     return jax.tree.map(lambda *sides: jnp.concatenate(sides), columns, rows)
 
 

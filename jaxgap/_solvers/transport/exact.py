@@ -1,18 +1,20 @@
 """Exact transport between any weights."""
 
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
+from equinox.internal import unvmap_all, unvmap_any
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
-from jaxgap._core.batching import map_problems
+from jaxgap._core.batching import finish_on_host, map_problems
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import cond, while_loop
 from jaxgap._core.numerics import divide, finite, power_of_two
+from jaxgap._core.platforms import by_platform
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.match import match
@@ -20,7 +22,8 @@ from jaxgap._solvers.assignment.passes import unchecked
 from jaxgap._solvers.assignment.problem import INT
 from jaxgap._solvers.assignment.solve import DUAL_LIMIT
 from jaxgap._solvers.refinement import Pass, Shift, no_shift, refine
-from jaxgap._solvers.transport import simplex
+from jaxgap._solvers.transport import dual_simplex, simplex
+from jaxgap._solvers.transport.proof import Account, meets_margin
 
 # From this size, handing equal weights to the assignment solver repays compiling it too.
 ASSIGNMENT_SIZE = 256
@@ -30,8 +33,8 @@ MARGIN_ROUNDINGS = 8
 _DOUBLE_WORD_ROUNDINGS = 64
 # With this many rows a column, a problem is turned round: the simplex is quick along rows.
 _TALL = 2
-# The share of the duals' size by which their value may differ from the plan's, in roundings.
-_DUALITY_ROUNDINGS = 64
+# `DUAL_LIMIT` for duals in double words, whose harm to the plan is measured apart.
+_WIDE_DUAL_LIMIT = 2048
 # Prices stay this far below the largest float.
 _HEADROOM = 256
 # A CPU prepares and checks this many cells of small problems at once.
@@ -123,12 +126,13 @@ def _solve_balanced(
     def solve(shift: Shift, is_first: Array) -> Pass:
         shifted = unvmap_any(~is_first) | (cost.low is not None)
         reduced = cond(shifted, lambda: shift.reduced(live()), lambda: live().high)
-        by_simplex = partial(_by_simplex, reduced, masses, ~is_first)
+        by_simplex = partial(by_platform, _by_simplex, _by_dual_simplex, reduced, masses, ~is_first)
         if n != m or n < ASSIGNMENT_SIZE:
             basis, u, v = by_simplex()
         else:
             by_assignment = partial(_by_assignment, reduced, a.high[0], _count_nodes(n, m))
-            basis, u, v = cond(_all_equal(a) & _all_equal(b), by_assignment, by_simplex)
+            # For a whole batch at once, since under `vmap` both branches would run.
+            basis, u, v = cond(unvmap_all(_all_equal(a) & _all_equal(b)), by_assignment, by_simplex)
         rows, columns, flow, status = basis
         used = jnp.where(flow > 0, cost.high[rows, columns], np.nan)
         prices = jnp.where(flow > 0, jnp.maximum(abs(u[rows]), abs(v[columns])), 0)
@@ -212,15 +216,11 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
         network = simplex.Network(padded, masses.mass, allowance, _by_node(u, v), price, ceiling)
         tree, status = map_problems(partial(simd.as_one_function, simplex.solve), (network,), 0)
         flow = jnp.where(tree.parent == tree.root, 0, tree.flow.high)
-        paid, earned = flow * finite(tree.cost), mass * tree.dual
-        size = abs(earned).sum()
-        rounding = _DUALITY_ROUNDINGS * info.eps * size + (allowance * abs(tree.dual)).sum()
-        proved = abs((paid - earned).sum()) <= rounding + info.tiny
+        proved, size, spent, _ = Account.of(flow, finite(tree.cost), mass, tree.dual, allowance)
         status = jnp.where((status == Status.OK) & ~proved, Status.NOT_CONVERGED, status)
         overflows = (status == Status.INFEASIBLE) & (ceiling < enough)
         status = jnp.where(overflows, Status.INVALID_INPUT, status)
         # At too high a price, what is only the weights' rounding crosses a huge cost.
-        spent = jnp.where(flow > allowance.sum() / 4, abs(paid), 0).sum()
         precise = (status == Status.OK) & (size <= DUAL_LIMIT * spent)
         return state[0] + 1 + precise, tree.parent, flow, tree.dual, status.astype("int32")
 
@@ -230,6 +230,27 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
     rows, columns = jnp.maximum(node, parent) - width, jnp.minimum(node, parent)
     basis = _Basis(rows.clip(0, n - 1), columns.clip(0, m - 1), flow * masses.unit, status)
     return basis, dual[width:][:n], dual[:m]
+
+
+def _by_dual_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Array, Array]:
+    """For accelerators. What fails a check, as any problem with no plan does, goes to the CPU."""
+    (n, m), mass, eps = cost.shape, masses.mass.high, np.finfo(cost.dtype).eps
+    allowance, width = masses.shares[0] * mass, len(mass) - n - 2
+    by_node = dual_simplex.Side(masses.mass, allowance)
+    sides = [jax.tree.map(itemgetter(at), by_node) for at in (slice(width, -2), slice(m))]
+    *cells, u, v, excess = dual_simplex.solve(cost, *sides)
+    rows, columns, flow = (jnp.pad(part, (0, len(mass) - n - m)) for part in cells)
+    plan = jnp.zeros_like(cost).at[rows, columns].add(flow)
+    moved = jax.tree.map(_by_node, DoubleWord(plan).total(), DoubleWord(plan.T).total())
+    prices = jnp.where(flow > 0, cost[rows, columns], 0)
+    proved, size, spent, is_slight = Account.of(flow, prices, mass, _by_node(u, v), allowance)
+    # The weights' rounding must not cross a huge cost. A light node's own mass may.
+    is_slight &= 2 * flow < jnp.minimum(mass[width + rows], mass[columns])
+    stray = jnp.where(is_slight, abs(flow * prices), 0).sum()
+    precise = (excess + stray <= DUAL_LIMIT * eps * spent) & (size <= _WIDE_DUAL_LIMIT * spent)
+    done = meets_margin(moved, masses.mass, allowance).all() & proved & precise & (size < np.inf)
+    found = _Basis(rows, columns, flow * masses.unit, jnp.int32(Status.OK)), u, v
+    return finish_on_host(_by_simplex, (cost, masses, safely), found, done)
 
 
 def _best_duals(cost: Array, duals: Array, others: Array, kept: Array, priced: Array) -> Array:

@@ -25,6 +25,7 @@ from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.problem import INT, Index
 from jaxgap._solvers.assignment.simd import get, put
+from jaxgap._solvers.transport.proof import meets_margin
 from jaxgap._solvers.transport.tree import Arc, Tree, add_flow, flow_at, hang, pivot
 
 PRICE_GROWTH = 4
@@ -231,6 +232,5 @@ def _meets_margins(network: Network, tree: Tree) -> Bool[Array, ""]:
         return add_flow(moved, get(tree.parent, node), flow_at(flow, node))
 
     moved = fold_range(tree.root, credit, flow)
-    limit = 2 * network.allowance + np.finfo(flow.high.dtype).eps * network.mass.high
-    met = (abs(moved.minus(network.mass)) <= limit) & (flow.high >= 0)
+    met = meets_margin(moved, network.mass, network.allowance) & (flow.high >= 0)
     return simd.total((~met).astype(INT)) == 0
