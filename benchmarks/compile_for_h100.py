@@ -12,6 +12,7 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 # ruff: noqa: E402
@@ -74,7 +75,9 @@ def pretending(card):
     ).devices
     mesh = jax.sharding.Mesh([device], ("batch",))
     placed = jax.NamedSharding(mesh, jax.P())
-    local = mock.Mock(compute_capability=device.compute_capability, memory_stats=dict)
+    local = SimpleNamespace(
+        compute_capability=device.compute_capability, device_kind=card, memory_stats=dict
+    )
 
     def compile_for_card(function, *args):
         args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), args)

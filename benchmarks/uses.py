@@ -113,7 +113,7 @@ USES = {
         lambda d: jg.standard_errors(jg.LinearCost([1]), _flows(d), **QUIET).theta, 200
     ),
     "gap_curve": Use(
-        lambda d: jg.gap_curve(_metric(d), jg.DiagonalCost([9, 1]), _pairs(d), **QUIET)(0.5),
+        lambda d: jg.gap_curve(_metric(d), jg.DiagonalCost([9, 1]), _pairs(d), **QUIET).error,
         3000,
     ),
     "minimize": Use(lambda d: _centre(d).params, 300),

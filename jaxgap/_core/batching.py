@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxgap._core.loops import cond, repeat, vary, varying_axes
 from jaxgap._core.platforms import by_platform, device_memory, on_host
 
-# So many problems fill any device. More are taken at once only within twice the batch's own size.
+# So many problems fill any device. More are taken at once only within the batch's own size.
 FULL_DEVICE = 2**14
 # A solver's scratch memory, in units of the largest array that it names.
 _COPIES = 6
@@ -90,7 +90,7 @@ def in_pieces(solve_batch: Callable, batch: Any, scratch: int) -> Any:
     """`solve_batch(batch)`, by pieces if the `scratch` bytes of each problem add up to too much."""
     leaves = jax.tree.leaves(batch)
     count, given = len(leaves[0]), sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
-    room = min(device_memory() // 2, max(2 * given, FULL_DEVICE * scratch))
+    room = min(device_memory() // 2, max(given, FULL_DEVICE * scratch))
     pieces = -(-count // max(room // max(scratch, 1), 1))
     if pieces <= 1:
         return solve_batch(batch)
