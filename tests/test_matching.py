@@ -81,12 +81,41 @@ def least_hinge(found):
 
 def test_default_fit_minimises_the_hinge_and_sees_a_term_of_one_side():
     noisy, clean = (jg.fit(model(np.zeros(3), 0), stacked(groups(noise))) for noise in (0.5, 0))
-    assert noisy.loss == pytest.approx(least_hinge(groups(0.5)), rel=2e-3)
+    kept = []
+    for (x, y, partners), dropped in zip(groups(0.5), np.asarray(noisy.dropped_pairs), strict=True):
+        rows = ~dropped[: len(x)]
+        gone, left = partners[~rows], partners[rows]
+        kept.append((x[rows], np.delete(y, gone, 0), left - (left[:, None] > gone).sum(1)))
+    assert noisy.dropped_pairs.sum() <= 1
+    assert noisy.loss == pytest.approx(least_hinge(kept), rel=2e-3)
     assert "hinge" in repr(noisy) and "gate" in repr(noisy) and not noisy.unidentified.any()
     assert clean.loss < 1e-5 and clean.relative_gap == 0
     np.testing.assert_allclose(clean.cost.cost.theta * GATE / clean.cost.gate, THETA, rtol=0.25)
     seen = stacked(groups(0))
     np.testing.assert_array_equal(predicted(clean.cost, seen), seen.partners)
+
+
+@pytest.mark.thorough
+def test_wrong_labels_are_left_out_and_noise_is_reported():
+    rng, partners = np.random.default_rng(0), np.tile([0, 1, 2, 3, -1], (60, 1))
+    x, noise = rng.normal(size=(2, 60, 5, 2)).astype("float32")
+    y = x + np.float32([0.03, 0.1]) * noise
+    y[:, 4] = noise[:, 4]
+
+    def fitted(y, partners):
+        return jg.fit(jg.GatedCost(jg.DiagonalCost([1, 1]), 1), jg.Matching(x, y, partners))
+
+    clean, wrong, moved = fitted(y, partners), partners.copy(), y.copy()
+    assert clean.held_out.accuracy > 0.95 and clean.held_out.beats_chance
+    assert clean.held_out.chance == pytest.approx(0.2) and not clean.dropped_pairs.any()
+    wrong[:12, :2], moved[-1, 2] = (1, 0), 40
+    found = fitted(moved, wrong)
+    assert (jg.predict(found.cost, x, y) == partners).mean() > 0.97
+    marked = (wrong != partners) | (moved != y).any(-1)
+    assert (found.dropped_pairs != marked).sum() <= 2 and found.dropped_pairs[-1, 2]
+    unrelated = jg.Matching(x, noise, partners)
+    found = jg.fit(jg.GatedCost(jg.DiagonalCost([1, 1]), 1), unrelated, throw=False)
+    assert not found.held_out.beats_chance
 
 
 @pytest.mark.thorough
@@ -145,6 +174,7 @@ def test_bad_models_and_groups_are_refused():
     for call, message in [
         (lambda: jg.fit(jg.DiagonalCost([1]), seen), "wrap the model as `GatedCost"),
         (lambda: model(gate=[1, 2]), "must be one number"),
+        (lambda: model(gate=np.inf), "`gate` is inf"),
         (lambda: jg.GatedCost(model(), 1), "has a gate already"),
         (lambda: jg.Matching.stack([]), "one or more"),
         (lambda: jg.Matching.stack([seen, jg.Matching(np.eye(2), [], [-1, -1])]), "dimensions"),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxgap._core.inputs import as_floats
+from jaxgap._core.inputs import as_floats, is_traced
 from jaxgap._core.labels import Labels
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost, Cone, CostLike, pair_cost
@@ -22,7 +22,7 @@ class GatedCost(AbstractLinearCost):
 
     Attributes:
         cost: A cost model or function.
-        gate: One number.
+        gate: One finite number.
 
     Examples:
         >>> gated = jg.GatedCost(jg.DiagonalCost([2]), gate=4)
@@ -39,6 +39,11 @@ class GatedCost(AbstractLinearCost):
             raise ValueError("`cost` has a gate already. For another, wrap its `.cost`.")
         if self.gate.ndim:
             raise ValueError(f"`gate` must be one number, but has shape {self.gate.shape}.")
+        if not is_traced(self.gate) and not np.isfinite(self.gate):
+            raise ValueError(
+                f"`gate` is {self.gate}, but must be finite. To make as many pairs as can be, give "
+                "`predict` the cost alone and unmatched='fewest'."
+            )
         self.cost = model.unwrapped()
 
     @property

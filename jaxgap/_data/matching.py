@@ -187,6 +187,13 @@ class Matching(AbstractObservation):
         """A rival gains 1 for each observed pair that it drops, and each other that it makes."""
         return replace(self, _margin=1.0)
 
+    def observed_pairs(self) -> Bool[Array, "*batch n m"]:
+        return self._pairs()
+
+    def without_pairs(self, rows: Bool[Array, " n"]) -> Self:
+        (x, y), dropped = self._real(), self._pairs() & rows[:, None]
+        return replace(self, x_mask=x & ~dropped.any(1), y_mask=y & ~dropped.any(0))
+
     def checks(self, cost: AbstractCost) -> list[Check]:
         x, y = self._clouds(cost)
         finite = x.is_finite().all() & y.is_finite().all()

@@ -187,6 +187,14 @@ class AbstractObservation(eqx.Module):
         """
         return None
 
+    def observed_pairs(self) -> Bool[Array, "*batch n m"] | None:
+        """The pairs of a matching whose cells have a last row and column for the unmatched."""
+        return None
+
+    def without_pairs(self, rows: Bool[Array, " n"]) -> Self:
+        """In the same shape, without both points of the `observed_pairs` of these rows."""
+        raise NotImplementedError
+
     def batch_size(self) -> int:
         """How many such observations a CPU should solve side by side."""
         return 1

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.labels import Aligner, Labels, labels_of, names_of
-from jaxgap._core.numerics import divide, log_mass
+from jaxgap._core.numerics import divide
 from jaxgap._core.precision import Remainder, as_points
+from jaxgap._core.robust import typical_size
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost, pair_cost
@@ -62,9 +63,7 @@ def pulled_in(points: Array, mass: Array) -> Array:
     filled = Cloud(points, None, mass > 0).filled().points
     centre = filled[central(filled)][None]
     apart = jnp.where(mass[:, None] > 0, jnp.abs(filled - centre), 0)
-    # A geometric mean, which the outliers hardly move. A dummy's zeros do not count.
-    counts = (apart > 0).sum(0, keepdims=True, dtype=apart.dtype)
-    reach = _OUTLYING * jnp.exp(divide(log_mass(apart).sum(0, keepdims=True), counts))
+    reach = _OUTLYING * typical_size(apart, jnp.ones_like(apart[:, :1]))
     return jnp.where(apart > reach, centre + reach * jnp.sign(filled - centre), points)
 
 

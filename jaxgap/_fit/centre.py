@@ -43,16 +43,17 @@ def centred(
     stage: DescentFit, run: Descent, estimate: Array, shrinkage: Array, controls: Controls
 ) -> Descent:
     """The run, ending at `shrinkage` of the way from a central minimiser to the estimate."""
-    plain = Controls(max_steps=controls.max_steps, progress=controls.progress)
     ends = run.params, run.value, estimate, shrinkage
     if controls.batch_size is not None:  # Its conclusion measures the answer anyway.
         return run._replace(params=_blend(run.params, estimate, shrinkage))
 
     def descend(search: _Search) -> _Search:
-        found, _ = stage.descend(search.start, Penalty(), plain, search.budget, run.state)
+        found, _ = stage.descend(
+            search.start, Penalty(), controls.plain(), search.budget, run.state
+        )
         return _after(stage, search, found.params, found.value, *ends)
 
-    search = eager_while(lambda search: _is_unfinished(search), descend, _first(stage, *ends))
+    search = eager_while(_is_unfinished, descend, _first(stage, *ends))
     return run._replace(params=search.answer, value=search.value)
 
 

@@ -21,6 +21,13 @@ _FOLDS, _FEWEST_GROUPS = 5, 3
 _MOST_IN_GROUP, _MOST_PAIRS = 2048, 8192
 # It scores at most this many pairs, in blocks of at most this size.
 _MOST_HELD_OUT, _BLOCK = 2048, 64
+# A loss is minimised on as many folds as hold out this many pairs, for at most so many steps.
+_ENOUGH_HELD_OUT, FOLD_STEPS = 400, 150
+
+
+def count_pairs(observed: AbstractObservation) -> int:
+    """Padding included."""
+    return math.prod(observed.batch_shape) * (observed.size() or 0)
 
 
 class Plan(NamedTuple):
@@ -40,7 +47,19 @@ class Plan(NamedTuple):
         size, cuts = min(size, _MOST_IN_GROUP), 1 if groups >= _FEWEST_GROUPS else _FOLDS
         cuts = min(cuts, size // 2)
         plan = Plan(min(groups, _MOST_PAIRS // size), size, cuts)
-        return plan if plan.folds >= _FEWEST_GROUPS else None
+        return plan if plan.is_possible else None
+
+    @property
+    def is_possible(self) -> bool:
+        return self.folds >= _FEWEST_GROUPS
+
+    @property
+    def solved(self) -> int:
+        """How many of the folds are worth a descent of their own."""
+        return min(self.folds, -(-_ENOUGH_HELD_OUT * self.folds // self.pairs))
+
+    def holds_all(self, observed: AbstractObservation) -> bool:
+        return self.pairs == count_pairs(observed)
 
     @property
     def folds(self) -> int:

@@ -1,18 +1,21 @@
 """How costs do on pairs that they were not fitted to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import over_axes
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.numerics import divide, finite, log_mass
+from jaxgap._core.numerics import divide, finite
+from jaxgap._core.robust import typical_size
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.folds import Blocks
+from jaxgap._losses.exact_gap import chance_saving
 from jaxgap._solvers.assignment.match import match
 from jaxgap._solvers.assignment.passes import unchecked
 
@@ -28,11 +31,12 @@ class HeldOut(eqx.Module):
     The same pairs chose the shrinkage, which flatters a small sample slightly.
 
     Attributes:
-        accuracy: The share of held-out pairs that matching gets right.
+        accuracy: The share of held-out pairs that matching gets right. For a `Matching` it is
+            their F1 score, so that pairs which should not have been made count too.
         chance: The accuracy of a random matching.
         group_size: The mean size of the held-out groups: those given, or parts of up to 64 pairs.
         relative_gap: Their `relative_gap`: 0 if they are optimal, and infinite at chance.
-        wrong_swaps: The share of swaps of two partners that would lower the cost; half by chance.
+        wrong_swaps: The share of swaps of partners that would lower the cost; half by chance.
         beats_chance: Whether that share is significantly under a half.
 
     Examples:
@@ -77,8 +81,7 @@ def swap_errors(
     slack = (costs - kept[..., None, :]) + (costs.mT - kept[..., None])
     possible = _swaps(cells)
     sizes = jnp.where(possible, jnp.abs(finite(slack)), 0)
-    count = (sizes > 0).sum((-2, -1), keepdims=True, dtype=sizes.dtype)
-    typical = jnp.exp(divide(log_mass(sizes).sum((-2, -1), keepdims=True), count))
+    typical = over_axes(_typical_slack, sizes.ndim - 2)(sizes)
     shares = _shares(possible, weights)
 
     def pooled(wrong: Array) -> Array:
@@ -86,6 +89,11 @@ def swap_errors(
 
     soft = jax.nn.sigmoid(-slack / (_SOFTNESS * typical))
     return Errors(pooled(soft), pooled((1 - jnp.sign(slack)) / 2))
+
+
+def _typical_slack(sizes: Float[Array, "n n"]) -> Float[Array, "1 1"]:
+    size = typical_size(sizes.reshape(-1, 1), jnp.ones((1, 1), sizes.dtype))
+    return jnp.where(size > 0, size, 1)
 
 
 def _swaps(cells: Array) -> Array:
@@ -123,4 +131,47 @@ def report(costs: Float[Array, "*blocks n n"], cells: Array, weights: Array) -> 
         relative_gap=jnp.where(saving > 0, jnp.maximum(gap, 0) / saving, jnp.inf),
         wrong_swaps=wrong,
         beats_chance=(variance > 0) & (0.5 - wrong > _SIGNIFICANT * jnp.sqrt(variance)),
+    )
+
+
+def report_partial(
+    cost: AbstractLinearCost, parameters: Array, groups: AbstractObservation, weights: Array
+) -> HeldOut:
+    """For partial matchings, each under parameters of its own. A swap is of one point of a pair."""
+
+    def totals(values: Array, one: Any, weight: Array) -> dict[str, Array]:
+        model, pairs = cost.with_parameters(values), one.observed_pairs()
+        best, costs = one.optimum(model, None), one.costs(model)[:-1, :-1]
+        made, rivals = best.decision[:-1, :-1], one.open_cells()[:-1, :-1] & ~pairs
+        wrong = swaps = 0
+        for axis in (0, 1):
+            own = jnp.where(pairs, costs, 0).sum(axis, keepdims=True)
+            beaten = jnp.where(rivals, (1 + jnp.sign(own - costs)) / 2, 0)
+            wrong += beaten.sum(axis, keepdims=True)
+            swaps += rivals.sum(axis, keepdims=True, dtype=costs.dtype)
+        each, choices = divide(weight, one.mass()), one.open_cells()[:-1, :-1].sum(1, keepdims=True)
+        tested = each * (pairs & (swaps > 0))
+        terms = {
+            "pairs": each * pairs,
+            "made": each * made,
+            "right": each * made * pairs,
+            "lucky": divide(each * pairs, choices.astype(costs.dtype)),
+            "size": each * pairs * pairs.sum(),
+            "gap": weight * one.excess(model, best),
+            "saving": weight * chance_saving(model, one),
+            "tested": tested,
+            "wrong": tested * divide(wrong, swaps),
+            "variance": tested**2 / 4,
+        }
+        return jax.tree.map(jnp.sum, terms)
+
+    sums = jax.tree.map(jnp.sum, map_problems(totals, (parameters, groups, weights), 1))
+    lead = sums["tested"] / 2 - sums["wrong"]
+    return HeldOut(
+        accuracy=divide(2 * sums["right"], sums["pairs"] + sums["made"]),
+        chance=divide(sums["lucky"], sums["pairs"]),
+        group_size=divide(sums["size"], sums["pairs"]),
+        relative_gap=jnp.where(sums["saving"] > 0, sums["gap"] / sums["saving"], jnp.inf),
+        wrong_swaps=0.5 - divide(lead, sums["tested"]),
+        beats_chance=lead > _SIGNIFICANT * jnp.sqrt(sums["variance"]),
     )

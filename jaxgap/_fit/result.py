@@ -36,7 +36,8 @@ class Fit(eqx.Module):
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
         loss_name: `"exact"`, `"hinge"`, `"entropic"` or `"swap"`.
         shrinkage: The share of the statistical estimate in `cost`, where one was considered.
-        held_out: A `HeldOut`, where the shrinkage was validated.
+        held_out: A `HeldOut`, for a linear model on `Pairs` or on three or more `Matching`s.
+        dropped_pairs: Under the hinge loss, True for each row whose pair seemed mislabelled.
         suboptimality: For a linear model, how far `loss` may lie above its minimum. Newton's
             method gives twice the fall that it last foresaw. Otherwise the only bound is `loss`.
 
@@ -58,6 +59,7 @@ class Fit(eqx.Module):
     loss_name: str = eqx.field(static=True, default="exact")
     shrinkage: Float[Array, ""] | None = None
     held_out: HeldOut | None = None
+    dropped_pairs: Bool[Array, "*batch n"] | None = None
     suboptimality: Float[Array, ""] | None = None
 
     def __repr__(self) -> str:
@@ -111,6 +113,8 @@ class Fit(eqx.Module):
             return notes
         if self.relative_gap is None and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
+        if self.dropped_pairs is not None and (count := int(self.dropped_pairs.sum())):
+            notes.append(f"Pairs left out as far beyond the gate: {count} (see `dropped_pairs`).")
         is_bare = self.loss_name == "exact" and not self.shrinkage
         if self.held_out is not None and not self.held_out.beats_chance:
             notes.append(

@@ -18,7 +18,7 @@ from jaxgap._core.trees import replace
 from jaxgap._fit.centre import centred
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.estimates import has_estimates
-from jaxgap._fit.folds import Folds, Plan
+from jaxgap._fit.folds import FOLD_STEPS, Folds, Plan
 from jaxgap._fit.held_out import HeldOut
 from jaxgap._fit.result import Fit
 from jaxgap._fit.task import Controls, Penalty, Task
@@ -29,9 +29,6 @@ from jaxgap._fit.validation import (
     on_all_pairs,
 )
 from jaxgap._fit.vectors import entries
-
-# The gap is minimised on as many folds as hold out this many pairs, for at most so many steps.
-_ENOUGH_HELD_OUT, _FOLD_STEPS = 400, 150
 
 
 class _Choice(NamedTuple):
@@ -70,9 +67,8 @@ def _split(task: Task) -> tuple[Task, list[Check], Folds | None]:
     if plan is None or not has_estimates(task):
         return task, checks, None
     folds = Folds.of(task, plan)
-    is_whole = (plan.groups, plan.size) == (len(jnp.asarray(task.weights)), task.observed.size())
     # In the form of a fold, so that one program serves for both.
-    return folds.training(-1) if is_whole else task, checks, folds
+    return folds.training(-1) if plan.holds_all(task.observed) else task, checks, folds
 
 
 class _FoldFits(NamedTuple):
@@ -85,16 +81,14 @@ class _FoldFits(NamedTuple):
 def _validate(
     stage: DescentFit, folds: Folds, checks: list[Check], given: float | None, controls: Controls
 ) -> _Choice:
-    plain = Controls(max_steps=controls.max_steps, progress=controls.progress)
-
     def fit_fold(fits: _FoldFits) -> _FoldFits:
         own = prepare_descent(_training(folds, fits.fold), checks)
         start = _start(own, fits)
-        run, _ = own.descend(start, Penalty(), plain, np.int32(_FOLD_STEPS))
+        run, _ = own.descend(start, Penalty(), controls.plain(), np.int32(FOLD_STEPS))
         return _record(own, fits, start, run.params, run.value)
 
     estimate, fits = _estimate(stage, folds)
-    fits = eager_while(lambda fits: _is_unfinished(fits), fit_fold, fits)
+    fits = eager_while(_is_unfinished, fit_fold, fits)
     forced = np.asarray(np.nan if given is None else given, stage.start.dtype)
     return _choose(stage, folds, estimate, fits, forced, np.int32(controls.max_steps))
 
@@ -107,9 +101,8 @@ _is_unfinished = jax.jit(lambda fits: fits.fold < len(fits.minimisers))
 def _estimate(stage: DescentFit, folds: Folds) -> tuple[Array, _FoldFits]:
     seen, plan = stage.linear.design.spread > 0, folds.plan
     estimate = choose_ridge(folds, seen)
-    solved = min(plan.folds, -(-_ENOUGH_HELD_OUT * plan.folds // plan.pairs))
     is_determined = jnp.array(plan.pairs >= PAIRS_A_PARAMETER * len(entries(stage.task.cost)))
-    fits = _FoldFits(jnp.int32(0), estimate.by_fold, estimate.by_fold[:solved], is_determined)
+    fits = _FoldFits(jnp.int32(0), estimate.by_fold, estimate.by_fold[: plan.solved], is_determined)
     return on_all_pairs(stage.task, folds, estimate, seen), fits
 
 

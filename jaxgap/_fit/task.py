@@ -43,6 +43,10 @@ class Controls(NamedTuple):
     max_steps: int = 10_000
     progress: bool = False
 
+    def plain(self) -> "Controls":
+        """For a descent that only serves the fit, and takes the default method on all its data."""
+        return Controls(max_steps=self.max_steps, progress=self.progress)
+
 
 class Penalty(NamedTuple):
     """The strengths, each a number or shaped like the parameters. None is no penalty."""

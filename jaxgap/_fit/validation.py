@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._core.numerics import divide, log_mass
 from jaxgap._costs.base import AbstractLinearCost
 from jaxgap._fit.estimates import RIDGES, estimates
-from jaxgap._fit.folds import Folds
+from jaxgap._fit.folds import Folds, count_pairs
 from jaxgap._fit.held_out import HeldOut, open_cells, priced, report, swap_errors
 from jaxgap._fit.task import Task
 
@@ -50,10 +50,9 @@ def choose_ridge(folds: Folds, seen: Bool[Array, "..."]) -> Estimate:
 
 def on_all_pairs(task: Task, folds: Folds, estimate: Estimate, seen: Array) -> Array:
     """The estimate's parameters for the whole pooled task, of which the folds may hold a sample."""
-    pairs = len(jnp.asarray(task.weights)) * (task.observed.size() or 0)
-    if pairs == folds.plan.pairs:
+    if folds.plan.holds_all(task.observed):
         return estimate.parameters
-    ridge = estimate.ridge * (folds.plan.pairs / pairs) ** 0.5
+    ridge = estimate.ridge * (folds.plan.pairs / count_pairs(task.observed)) ** 0.5
     nearest = jnp.argmin(jnp.abs(jnp.log(RIDGES.astype(ridge.dtype) / ridge)))
     return estimates(task, seen).parameters[nearest]
 

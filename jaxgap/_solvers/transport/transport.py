@@ -41,6 +41,7 @@ _INFEASIBLE = (
     "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells, or pass "
     "`unmatched`, a finite price for the mass that is left."
 )
+_OWED = "Not all the mass that `unmatched` prices at +inf can be moved. Give finite prices."
 _UNEQUAL = (
     "`a` sums to {a:.7g} and `b` to {b:.7g}: divide each by its sum, correct them, or pass "
     "`unmatched`, a price for the mass that is left."
@@ -206,7 +207,9 @@ def _solve_one(
         weights = (side.high.astype(epsilon.dtype) for side in (a, b))
         epsilon = jnp.where(valid, epsilon, 1)
         answer, failures = _entropic(cost, *weights, epsilon=epsilon)
-    answer = answer if prices is None else without_border(answer, a.high, b.high, epsilon)
+    if prices is not None:  # Only an infinite price can leave the bordered table without a plan.
+        answer = without_border(answer, a.high, b.high, epsilon)
+        failures[0] = Check(failures[0].failed, Status.INFEASIBLE, _OWED)
     checks += [*failures, Check(~jnp.isfinite(answer[0]), Status.INVALID_INPUT, _OVERFLOWS)]
     status = status_of(checks)
     return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks  # pyright: ignore[reportCallIssue]
