@@ -2,7 +2,7 @@
 
 python -m benchmarks.steps [assignment] [transport] [clouds]
 
-It runs a GPU's program on the CPU and checks each answer. `clouds` takes about ten minutes.
+It runs a GPU's program on the CPU and checks each answer. `clouds` takes about five minutes.
 """
 
 import sys
@@ -41,7 +41,7 @@ def assignment(n=256):
     print_table([f"Costs, n = {n}", "Waits", "Steps", "optax's waits", "optax's steps"], rows)
 
 
-def transport(batch=4, n=500):
+def transport(batch=2, n=500):
     rng = np.random.default_rng(2027)
     draws = {
         "random": lambda: rng.dirichlet(np.ones(n), batch),
