@@ -219,3 +219,20 @@ def test_a_tpu_is_never_asked_for_float64(monkeypatch, fresh_traces):
     monkeypatch.setattr(jax, "enable_x64", enable_x64)
     assert jg.assign(1e9 + B / 8).columns.tolist() == [1, 0, 2]
     assert jg.predict(jg.DiagonalCost([1]), times, times[::-1]).tolist() == [2, 1, 0]
+
+
+def test_an_export_of_transport_for_a_gpu_holds_the_simplex_for_the_host():
+    solve = jax.jit(jax.vmap(lambda cost: jg.transport(cost, throw=False).plan))
+    exported = jax.export.export(solve, platforms=["cuda"])(jnp.ones((3, 5, 7)))
+    assert '_xla_compute_type = "host"' in exported.mlir_module()
+
+
+@pytest.mark.accelerator
+def test_transport_inside_a_caller_s_shard_map():
+    mesh, split = jax.make_mesh((2,), ("batch",)), jax.P("batch")
+    cost = jax.device_put(
+        np.float32([B, B, B * [[1], [1], [inf]], B]), jax.NamedSharding(mesh, split)
+    )
+    solve = partial(jg.transport, a=[1, 1, 1], throw=False)
+    found = jax.jit(jax.shard_map(solve, mesh=mesh, in_specs=split, out_specs=split))(cost)
+    np.testing.assert_array_equal(found.value, [5, 5, nan, 5])
