@@ -65,6 +65,8 @@ for theirs, own in {
     A100 = A100.replace(theirs, own)
 CARDS = {"H100": H100, "A100": A100}
 MOST_SCRATCH = 3
+# It has no `throw=False`, and raises through a callback, which only a real device can lower.
+LOWERABLE = {name: use for name, use in USES.items() if name != "reference_projection"}
 
 
 @contextmanager
@@ -145,14 +147,14 @@ def scratch():
 
 def every_use(card):
     with pretending(card) as compile_for_card:
-        for name, use in USES.items():
+        for name, use in LOWERABLE.items():
             compile_for_card(use.call, DATA)
             print(f"{card}: compiled {name}", flush=True)
 
 
 def every_use_on_a_tpu():
     with traced_for("tpu"):
-        for name, use in USES.items():
+        for name, use in LOWERABLE.items():
             lowered = jax.jit(use.call).trace(DATA).lower(lowering_platforms=("tpu",))
             assert "f64" not in lowered.as_text(), f"{name} asks a TPU for float64"
             print(f"TPU: lowered {name}", flush=True)
