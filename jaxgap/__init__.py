@@ -38,7 +38,8 @@ from jaxgap._losses.regularizers import Regularizer
 from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
 from jaxgap._optimize.constraints import reference_projection
 from jaxgap._optimize.minimize import Minimum, minimize
-from jaxgap._solvers.assignment.assign import Assignment, assign, linear_sum_assignment
+from jaxgap._solvers.assignment.assign import Assignment, assign
+from jaxgap._solvers.assignment.scipy_style import linear_sum_assignment
 from jaxgap._solvers.transport.transport import Transport, transport
 
 __all__ = [

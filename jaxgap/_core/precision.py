@@ -29,6 +29,7 @@ from jaxgap._core.inputs import (
 )
 from jaxgap._core.loops import is_transformed
 from jaxgap._core.platforms import has_float64
+from jaxgap._core.programs import releasing_programs
 
 Result = TypeVar("Result")
 
@@ -143,6 +144,7 @@ def double_precision() -> Iterator[None]:
         yield
 
 
+@releasing_programs
 def in_enough_precision(function: Callable[..., Result], *args: PyTree) -> Result:
     """`function(*args)`: in float64 if their numbers need it and no transform is under way."""
     nodes = jax.tree.leaves(args, is_leaf=lambda node: isinstance(node, Remainder))

@@ -1,9 +1,9 @@
-"""The public entries: `assign` and `linear_sum_assignment`."""
+"""The public `assign`."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import ModuleType
 from typing import Any, cast
 
 import equinox as eqx
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
+from jaxgap._core.buckets import NARROW, bucket, padded
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import (
@@ -25,8 +26,10 @@ from jaxgap._core.inputs import (
 )
 from jaxgap._core.labels import Aligner
 from jaxgap._core.precision import double_precision
+from jaxgap._core.programs import releasing_programs
 from jaxgap._core.status import Check, Status, any_on_host, nan_unless_ok, raise_on_failure
 from jaxgap._solvers.assignment.dispatch import Backend
+from jaxgap._solvers.assignment.host import match_on_host, suits_host
 from jaxgap._solvers.assignment.match import Matched, match
 from jaxgap._solvers.assignment.partial import PartlyMatched, match_partly
 from jaxgap._solvers.assignment.passes import Strategy, in_passes, once, once_then_in_passes
@@ -121,15 +124,58 @@ def assign(
         init=(arrays[3], "columns"),
     )
     cost, *options = arrays
+    on_host = backend == "auto" and suits_host(cost) and not is_traced((options, prices))
+    if on_host and prices is None and all(option is None for option in options):
+        return _assign_on_host(cast(np.ndarray, cost), bool(maximize), throw)
     solve = partial(_assign, maximize=bool(maximize), real=working_dtype(cost), backend=backend)
-    on_host = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced((options, prices))
-    with double_precision() if on_host else nullcontext():
-        options.append(None if prices is None else prices.as_words(cost))
-        result, checks = _assign_sharply(solve, cost, options)
+    is_small = on_host and cost.ndim == 2 and max(cost.shape) <= NARROW
+    method = _assign_padded if is_small else _assign_sharply
+    result, checks = method(solve, cost, options, prices)
     return raise_on_failure(result, checks) if throw else result
 
 
+def _assign_on_host(cost: np.ndarray, maximize: bool, throw: bool) -> Assignment:
+    *batch, n, m = cost.shape
+    (found,) = match_on_host([cost.reshape(math.prod(batch), n, m)], maximize)
+    columns, *reals, status = (part.reshape((*batch, *part.shape[1:])) for part in found)
+    if throw and status.any():
+        raise_failures(status, maximize)
+    with np.errstate(over="ignore"):
+        reals = [part.astype(working_dtype(cost)) for part in reals]
+    return Assignment(*jax.device_put((columns, *reals, status)))
+
+
+def _assign_padded(
+    solve: Callable, cost: Any, options: list, prices: Prices | None
+) -> tuple[Assignment, tuple[Check, ...]]:
+    """In a square of one of a few sizes, so that a stream of frames compiles few programs."""
+    (row_mask, column_mask, init), (n, m), size = options, cost.shape, bucket(max(cost.shape))
+    masks = (
+        padded(np.ones(count, bool) if mask is None else mask, size)
+        for mask, count in ((row_mask, n), (column_mask, m))
+    )
+    prices = jax.tree.map(lambda side: side if side.shape[-1] == 1 else padded(side, size), prices)
+    init = None if init is None else padded(init, size)
+    with jax.core.eval_context():
+        found, checks = _assign_sharply(solve, padded(cost, size, size), [*masks, init], prices)
+    ends = found.columns, found.row_duals, found.column_duals
+    columns, u, v = jax.device_put(
+        [np.asarray(part)[..., :count] for part, count in zip(ends, (n, n, m), strict=True)]
+    )
+    return Assignment(columns, found.value, u, v, found.status), checks
+
+
+@releasing_programs
 def _assign_sharply(
+    solve: Callable, cost: Any, options: list, prices: Prices | None
+) -> tuple[Assignment, tuple[Check, ...]]:
+    """In float64, if that is what the host's numbers need."""
+    is_wide = isinstance(cost, np.ndarray) and is_rounded(cost) and not is_traced((options, prices))
+    with double_precision() if is_wide else nullcontext():
+        return _refined(solve, cost, [*options, None if prices is None else prices.as_words(cost)])
+
+
+def _refined(
     solve: Callable, cost: Array | np.ndarray, options: list
 ) -> tuple[Assignment, tuple[Check, ...]]:
     """Few answers are blurred, so an eager call compiles the refinement only for one that is."""
@@ -178,13 +224,28 @@ def _assign(
         nan_unless_ok(x.astype(real), status)
         for x in (value, sign * row_duals, sign * column_duals)
     )
-    forbids, invalid = ("-inf", "+inf") if maximize else ("+inf", "-inf")
+    checks = _checks(status, maximize, prices is not None)
+    if prices is not None:
+        checks = (
+            check_values(cast(PartlyMatched, found).mispriced, _infinities(maximize)[1]),
+            *checks,
+        )
+    return Assignment(columns, value, row_duals, column_duals, status), checks
+
+
+def _infinities(maximize: bool) -> tuple[str, str]:
+    """The one that forbids a pair, and the one that makes no sense."""
+    return ("-inf", "+inf") if maximize else ("+inf", "-inf")
+
+
+def _checks(status: Any, maximize: bool, is_priced: bool) -> tuple[Check, ...]:
+    forbids, invalid = _infinities(maximize)
     cause = f"every complete matching uses a forbidden ({forbids}) pair"
     cure = "pass `unmatched='fewest'`, or a price, to leave rows and columns out"
-    if prices is not None:
+    if is_priced:
         cause = f"not all that `unmatched` prices at {forbids} can be matched"
         cure = "give finite prices"
-    checks = (
+    return (
         Check(
             status == Status.INVALID_INPUT,
             Status.INVALID_INPUT,
@@ -197,9 +258,11 @@ def _assign(
             f"The assignment is infeasible: {cause}. Allow more pairs, or {cure}.",
         ),
     )
-    if prices is not None:
-        checks = (check_values(cast(PartlyMatched, found).mispriced, invalid), *checks)
-    return Assignment(columns, value, row_duals, column_duals, status), checks
+
+
+def raise_failures(status: np.ndarray, maximize: bool) -> None:
+    """For the statuses of problems with no prices."""
+    raise_on_failure(None, _checks(status, maximize, False))
 
 
 def _total(cost: DoubleWord, prices: Prices | None, found: Any) -> Array:
@@ -224,46 +287,3 @@ def _total(cost: DoubleWord, prices: Prices | None, found: Any) -> Array:
             None if cost.low is None else jnp.concatenate([part.remainder for part in parts], -1),
         )
     return terms.high.sum(-1) if terms.low is None or not terms.high.size else terms.total().high
-
-
-def linear_sum_assignment(
-    cost_matrix: ArrayLike, maximize: bool = False, *, throw: bool = True
-) -> tuple[Any, Any]:
-    """The rows and columns of a best matching, in row order, as SciPy's function gives them.
-
-    It also takes leading batch axes, and works under `jit` and `vmap`.
-
-    Args:
-        cost_matrix: As `cost` in [`assign`][jaxgap.assign].
-        maximize: Seek the greatest total instead.
-        throw: If false, the rows and columns of a failed problem are all -1.
-
-    Returns:
-        JAX arrays for a JAX array, and otherwise NumPy's.
-
-    Raises:
-        SolveError: If a cost is NaN, or no matching exists. As in SciPy, that is a `ValueError`.
-
-    Examples:
-        >>> rows, columns = jg.linear_sum_assignment([[9, 9], [1, 5], [6, 2]])
-        >>> rows.tolist(), columns.tolist()
-        ([1, 2], [0, 1])
-    """
-    cost = as_numbers("cost_matrix", cost_matrix)
-    if isinstance(cost, jax.Array):
-        return _jitted_pairs(jnp, assign(cost, maximize, throw=throw).columns, min(cost.shape[-2:]))
-    with jax.core.eval_context():
-        columns = np.array(assign(cost, maximize, throw=throw).columns, np.intp)
-    return _matched_pairs(np, columns, min(cost.shape[-2:]))
-
-
-def _matched_pairs(numpy: ModuleType, columns: Any, count: int) -> tuple[Any, Any]:
-    if count == columns.shape[-1]:
-        rows = numpy.broadcast_to(numpy.arange(count, dtype=columns.dtype), columns.shape)
-    else:
-        rows = numpy.argsort(columns < 0, stable=True)[..., :count].astype(columns.dtype)
-        columns = numpy.take_along_axis(columns, rows, -1)
-    return numpy.where(columns < 0, -1, rows), columns
-
-
-_jitted_pairs = jax.jit(_matched_pairs, static_argnums=(0, 2))

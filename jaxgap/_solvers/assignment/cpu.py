@@ -2,21 +2,38 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxgap._core.loops import fold_range
 from jaxgap._solvers.assignment import simd
-from jaxgap._solvers.assignment.problem import INT, Problems, Solutions, describe
+from jaxgap._solvers.assignment.problem import INT, NONE, Problems, Solutions, describe
 from jaxgap._solvers.assignment.solve import solve
 
 
 def solve_on_cpu(problems: Problems) -> Solutions:
-    def solve_all(problems: Problems) -> Solutions:
-        return lax.map(partial(_solve_one, problems), lax.iota(INT, len(problems.cost)))
+    batch, n, m = problems.cost.shape
+    # With masks jax 0.12 declines to compile the batch's loop whole, so it gets one problem at a
+    # time. Older versions abort on that.
+    if problems.queue is None or jax.__version_info__ < (0, 12):
+        return simd.as_one_function(_solve_all, problems)
+    zeros = jnp.zeros((batch, m), problems.cost.dtype)
+    empty = Solutions(jnp.full((batch, m), NONE), zeros, zeros, jnp.zeros(batch, INT))
 
-    return simd.as_one_function(solve_all, problems)
+    def solve_next(which: Array, found: Solutions) -> Solutions:
+        one = simd.as_one_function(_solve_one, problems, which)
+        return jax.tree.map(lambda every, own: simd.put(every, which, own), found, one)
+
+    # Empty problems at the end of the batch cost nothing.
+    count = jnp.where(problems.queue[:, 0] < n, lax.iota(INT, batch) + 1, 0).max()
+    return fold_range(count, solve_next, empty)
+
+
+def _solve_all(problems: Problems) -> Solutions:
+    return lax.map(partial(_solve_one, problems), lax.iota(INT, len(problems.cost)))
 
 
 def _solve_one(problems: Problems, which: Array) -> Solutions:

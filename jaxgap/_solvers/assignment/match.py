@@ -74,6 +74,13 @@ def match(
     return over_batch(match_batch, None, (_Batch(cost, *rest), detail), len(batch))
 
 
+def match_padded(
+    cost: DoubleWord, row_mask: Array, column_mask: Array, detail: float, strategy: Strategy
+) -> Pairing:
+    """On a CPU, for a batch in the solver's form: wide, with `inf` in the real rows' padding."""
+    return _solve("cpu", strategy, jnp.asarray(detail), _Batch(cost, row_mask, column_mask, None))
+
+
 def _match_batch(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Matched:
     cost, row_mask, column_mask, init = problems
     batch, n, m = cost.high.shape

@@ -16,6 +16,7 @@ from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import as_costs, as_double_word, as_numbers
 from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import divide, finite
+from jaxgap._core.programs import releasing_programs
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, read_prices
@@ -75,6 +76,7 @@ class Transport(eqx.Module):
     status: Int32[Array, "*batch"]
 
 
+@releasing_programs
 def transport(
     cost: Any,
     a: Any = None,

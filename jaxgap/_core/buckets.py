@@ -1,0 +1,68 @@
+"""Pad host data to a few sizes, so that many shapes share a program, and run on every core."""
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# JAX reads a host array in place only if it begins at a multiple of this many bytes.
+_ALIGNMENT = 64
+# A thread keeps this many bytes between calls, since fresh pages cost as much as filling them.
+_KEPT_BYTES = 2**26
+# Sizes double from the first of these to the second, and then grow in quarters.
+_LEAST, _DOUBLED = 32, 128
+
+# Up to this size, a solve is so quick that any matrix may be padded to a square.
+NARROW = 256
+
+_local = threading.local()
+
+
+def bucket(size: int) -> int:
+    """The least of 32, 64, 128, 160, 192, 224, 256, 320, ... that holds `size`."""
+    power = 1 << max(size - 1, _LEAST - 1).bit_length()
+    step = power if power <= _DOUBLED else power // 8
+    return max(-(-size // step), 1) * step
+
+
+def padded(values: Any, *sizes: int) -> np.ndarray:
+    """With zeros after it, so that its last axes have these sizes."""
+    values = np.asarray(values)
+    whole = np.zeros(values.shape[: -len(sizes)] + sizes, values.dtype)
+    whole[*map(slice, values.shape)] = values
+    return whole
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An aligned array of anything, which this thread's next call may overwrite."""
+    size, space = math.prod(shape) * dtype.itemsize, getattr(_local, "space", None)
+    if space is None or len(space) < size:
+        space = np.empty(size + _ALIGNMENT, np.uint8)
+        space = space[-space.ctypes.data % _ALIGNMENT :]
+        if size <= _KEPT_BYTES:
+            _local.space = space
+    return np.ndarray(shape, dtype, space)
+
+
+@functools.cache
+def count_cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count_cores(), "jaxgap")
+
+
+def on_all_cores(run: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+    """JAX's thread-local settings do not reach `run`."""
+    return list(_pool().map(run, jobs) if len(jobs) > 1 < count_cores() else map(run, jobs))
