@@ -12,6 +12,7 @@ from scipy.optimize import linear_sum_assignment
 
 import jaxgap as jg
 from jaxgap._costs import clouds
+from jaxgap._solvers.assignment import waves
 from tests.matchings import chance_of, gap_of, matched, metric_costs, metric_pairs
 
 WEIGHTS = np.array([2.0, 1.0, 0.5])
@@ -215,7 +216,9 @@ def test_a_sharded_batch_is_not_gathered(kind):
 
 @pytest.mark.parametrize("cost", [COST, lambda x, y: (x - y) ** 2 @ WEIGHTS / 2])
 @pytest.mark.thorough
+@pytest.mark.accelerator
 def test_a_large_group_is_matched_without_its_matrix(cost, monkeypatch):
+    monkeypatch.setattr(waves, "BLOCK_CELLS", 32 * 120)
     monkeypatch.setattr(clouds, "MOST_STORED_IF_THIN", 100)
     monkeypatch.setattr(clouds, "MOST_STORED", 100)
     x, y = X.reshape(-1, 3), NOISY.reshape(-1, 3)
