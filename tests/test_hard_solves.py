@@ -183,6 +183,13 @@ def test_fractional_doubles_keep_their_digits():
     cost, a = [[0, 1e6], [1e6, 0]], [50_000_000.5, 49_999_999.5]
     for b in ([5e7, 5e7], None):
         np.testing.assert_allclose(jg.transport(cost, a, b).value, 5e5, rtol=1e-6)
+    assert jg.transport([[0, 1], [1, 0]], [10**12 + 1, 10**12], [10**12, 10**12 + 1]).value == 1
+    for a in ([1e7 + 0.5, 1e7], [1e11 + 2e4, 1e11]):
+        with pytest.raises(jg.SolveError, match="no plan"):
+            jg.transport([[0, np.inf], [np.inf, 0]], a, a[::-1])
+    for size, cause in [(1e-40, "smaller unit"), (1e40, "larger unit")]:
+        with pytest.raises(ValueError, match=cause):
+            jg.transport(cost, [size, size], [size, size])
     # Weights that only float32 made unequal still find their plan.
     a, b = np.float32([[0.1, 0.2, 0.7], [0.3, 0, 0.7]]).astype(float)
     cost = np.where([[1, 0, 0], [1, 0, 0], [0, 1, 1]], 1.0, np.inf)

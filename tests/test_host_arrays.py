@@ -43,12 +43,17 @@ def test_new_shapes_compile_nothing_and_keep_their_duals():
 
 def test_priced_frames_share_one_program(caplog):
     jg.assign(np.ones((2, 2)), unmatched=0.25)
+    gated = jg.GatedCost(jg.DiagonalCost([2]), 0.5)
+    jg.predict(gated, [0.0], [0.0])
     with jax.log_compiles():
         for cost in frames(40):
             columns, value = best_partial(cost, 0.25, 0.25)[:2]
             found = jg.assign(cost, unmatched=0.25)
             assert found.columns.tolist() == list(columns)
             assert float(found.value) == pytest.approx(value, abs=1e-4)
+            x, y = cost.sum(1), cost.sum(0)
+            columns = best_partial((x[:, None] - y) ** 2, 0.25, 0.25)[0]
+            assert jg.predict(gated, x, y).tolist() == list(columns)
     assert "Compiling" not in caplog.text
 
 

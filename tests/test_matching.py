@@ -113,9 +113,26 @@ def test_wrong_labels_are_left_out_and_noise_is_reported():
     assert (jg.predict(found.cost, x, y) == partners).mean() > 0.97
     marked = (wrong != partners) | (moved != y).any(-1)
     assert (found.dropped_pairs != marked).sum() <= 2 and found.dropped_pairs[-1, 2]
+    moved = y.copy()
+    moved[0, 4, 0] = 1e3
+    assert (jg.predict(fitted(moved, partners).cost, x, y) == partners).mean() > 0.97
+    # Movers are not outliers, though most objects stand still.
+    parked = np.where(np.arange(5)[:, None] < 3, x + 1e-3 * noise, y)
+    assert fitted(parked, partners).dropped_pairs.sum() <= 3
+    with pytest.raises(jg.SolveError, match="No point has a partner"):
+        fitted(y, 0 * partners - 1)
     unrelated = jg.Matching(x, noise, partners)
     found = jg.fit(jg.GatedCost(jg.DiagonalCost([1, 1]), 1), unrelated, throw=False)
     assert not found.held_out.beats_chance
+
+
+@pytest.mark.thorough
+def test_the_hinge_fit_is_the_same_under_jit():
+    seen = stacked(groups(0.5))
+    eager = jg.fit(model(np.zeros(3), 0), seen)
+    traced = jax.jit(lambda seen: jg.fit(model(np.zeros(3), 0), seen))(seen)
+    assert traced.loss == pytest.approx(float(eager.loss), rel=5e-3)
+    np.testing.assert_array_equal(traced.dropped_pairs, eager.dropped_pairs)
 
 
 @pytest.mark.thorough

@@ -41,6 +41,11 @@ def padded(values: Any, *sizes: int) -> np.ndarray:
     return whole
 
 
+def padded_mask(mask: Any, count: int, size: int) -> np.ndarray:
+    """For `count` entries, all of which are real if `mask` is None."""
+    return padded(np.ones(count, bool) if mask is None else mask, size)
+
+
 def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An aligned array of anything, which this thread's next call may overwrite."""
     size, space = math.prod(shape) * dtype.itemsize, getattr(_local, "space", None)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from narwhals.dtypes import DType
 
 from jaxgap._core.double_word import DoubleWord, kept_apart, two_sum
-from jaxgap._core.loops import is_traced
+from jaxgap._core.loops import is_traced, is_transformed
 from jaxgap._core.numerics import least_precise
 
 USE_FLOAT64 = 'call jax.config.update("jax_enable_x64", True) first.'
@@ -72,6 +72,9 @@ def as_floats(name: str, values: Any) -> Float[Array, "..."]:
     dtype = working_dtype(values)
     if isinstance(values, jax.Array) and values.dtype == dtype and not values.weak_type:
         return values
+    if isinstance(values, np.ndarray) and not is_transformed():
+        # `asarray` would compile for each shape.
+        return jax.device_put(values.astype(dtype))
     return jnp.asarray(values, dtype)
 
 

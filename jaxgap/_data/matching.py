@@ -190,9 +190,9 @@ class Matching(AbstractObservation):
     def observed_pairs(self) -> Bool[Array, "*batch n m"]:
         return self._pairs()
 
-    def without_pairs(self, rows: Bool[Array, " n"]) -> Self:
-        (x, y), dropped = self._real(), self._pairs() & rows[:, None]
-        return replace(self, x_mask=x & ~dropped.any(1), y_mask=y & ~dropped.any(0))
+    def without_points(self, rows: Bool[Array, " n"], columns: Bool[Array, " m"]) -> Self:
+        x, y = self._real()
+        return replace(self, x_mask=x & ~rows, y_mask=y & ~columns)
 
     def checks(self, cost: AbstractCost) -> list[Check]:
         x, y = self._clouds(cost)

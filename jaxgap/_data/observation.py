@@ -191,8 +191,8 @@ class AbstractObservation(eqx.Module):
         """The pairs of a matching whose cells have a last row and column for the unmatched."""
         return None
 
-    def without_pairs(self, rows: Bool[Array, " n"]) -> Self:
-        """In the same shape, without both points of the `observed_pairs` of these rows."""
+    def without_points(self, rows: Bool[Array, " n"], columns: Bool[Array, " m"]) -> Self:
+        """In the same shape, without these rows and columns of its `observed_pairs`."""
         raise NotImplementedError
 
     def batch_size(self) -> int:

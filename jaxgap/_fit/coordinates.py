@@ -55,6 +55,9 @@ class AbstractCoordinates(eqx.Module):
     @abc.abstractmethod
     def projection(self) -> Callable[[PyTree], PyTree] | None: ...
 
+    def cost_at(self, point: PyTree) -> AbstractCost:
+        return self.model(self.parameters(point))
+
     def final(self, point: PyTree) -> PyTree:
         """`parameters`, without the rounding that would break a bound or a symmetry."""
         return self.parameters(point)

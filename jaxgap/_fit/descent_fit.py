@@ -29,7 +29,7 @@ from jaxgap._optimize.polyak import PolyakOpening
 
 _FEW_PARAMETERS = 64
 # A saving on chance under this share of the gap is none.
-_LEAST_SAVING = 1e-4
+LEAST_SAVING = 1e-4
 # Under an L1 penalty, parameters with these shares of the largest influence are tried at zero. They
 # stay there if the objective rises by no more than the second share of itself.
 _SMALL_SHARES, _HARMLESS = (0.0, 1e-4, 1e-3, 1e-2, 3e-2), 1e-5
@@ -214,7 +214,7 @@ def _judge_exact(
             factor = jnp.where(rescales, divide(factor, saving), 1)
     else:
         tied = check_mostly_tied(task, cost, coordinates.model(stage.start), relative)
-    return relative, factor, (tied, no_better_than_chance(cost, ~(saving > _LEAST_SAVING * gap)))
+    return relative, factor, (tied, no_better_than_chance(cost, ~(saving > LEAST_SAVING * gap)))
 
 
 def _gap_and_saving(cost: AbstractCost, observed: AbstractObservation) -> tuple[Array, Array]:

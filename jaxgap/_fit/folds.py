@@ -104,7 +104,11 @@ class Folds(eqx.Module):
         width = min(wanted, max(map(len, members)))
         table = np.stack([np.resize(own[:: max(1, len(own) // width)], width) for own in members])
         real = np.arange(width)[None] < np.array([*map(len, members)])[:, None]
-        blocks = cut_blocks(sample, group[table].ravel(), part[table].ravel(), parts, size)
+        scored = sample
+        if plan.cuts == 1:
+            has_rivals = jax.vmap(lambda one: one.mass())(observed) > 1
+            scored = replace(sample, weights=trained_weights(plan, weights, has_rivals))
+        blocks = cut_blocks(scored, group[table].ravel(), part[table].ravel(), parts, size)
         blocks = jax.tree.map(lambda leaf: leaf.reshape(table.shape + leaf.shape[1:]), blocks)
         return Folds(sample, blocks._replace(weights=jnp.where(real, blocks.weights, 0)), plan)
 
@@ -119,6 +123,14 @@ class Folds(eqx.Module):
             return one.subset(lambda ranks: plan.fold_of(group, ranks) != fold)
 
         return replace(task, observed=jax.vmap(without)(task.observed, groups))
+
+
+def trained_weights(plan: Plan, weights: Float[Array, " g"], informative: Array) -> Array:
+    """The groups' shares, with zero where the other folds hold nothing to learn from."""
+    fold_of = plan.fold_of(np.arange(plan.groups), 0)
+    teaches = informative & (weights > 0)
+    elsewhere = (teaches[None] & (fold_of[None] != np.arange(plan.folds)[:, None])).any(1)
+    return jnp.where(elsewhere[fold_of], divide(weights, weights.sum()), 0)
 
 
 def cut_blocks(

@@ -1,11 +1,12 @@
 """How costs do on pairs that they were not fitted to."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import over_axes
@@ -37,6 +38,7 @@ class HeldOut(eqx.Module):
         group_size: The mean size of the held-out groups: those given, or parts of up to 64 pairs.
         relative_gap: Their `relative_gap`: 0 if they are optimal, and infinite at chance.
         wrong_swaps: The share of swaps of partners that would lower the cost; half by chance.
+            It is NaN if too few groups have rivals to tell. If none was scored, `group_size` is 0.
         beats_chance: Whether that share is significantly under a half.
 
     Examples:
@@ -129,18 +131,19 @@ def report(costs: Float[Array, "*blocks n n"], cells: Array, weights: Array) -> 
         chance=mean(divide(jnp.ones_like(rivals), rivals)),
         group_size=mean(jnp.broadcast_to(real.sum(-1, keepdims=True), real.shape)),
         relative_gap=jnp.where(saving > 0, jnp.maximum(gap, 0) / saving, jnp.inf),
-        wrong_swaps=wrong,
+        wrong_swaps=jnp.where(variance > 0, wrong, jnp.nan),
         beats_chance=(variance > 0) & (0.5 - wrong > _SIGNIFICANT * jnp.sqrt(variance)),
     )
 
 
+@eqx.filter_jit
 def report_partial(
-    cost: AbstractLinearCost, parameters: Array, groups: AbstractObservation, weights: Array
+    cost_at: Callable, points: PyTree, groups: AbstractObservation, weights: Array
 ) -> HeldOut:
-    """For partial matchings, each under parameters of its own. A swap is of one point of a pair."""
+    """For partial matchings, each under the cost at its point. A swap is of one end of a pair."""
 
-    def totals(values: Array, one: Any, weight: Array) -> dict[str, Array]:
-        model, pairs = cost.with_parameters(values), one.observed_pairs()
+    def totals(point: PyTree, one: Any, weight: Array) -> dict[str, Array]:
+        model, pairs = cost_at(point), one.observed_pairs()
         best, costs = one.optimum(model, None), one.costs(model)[:-1, :-1]
         made, rivals = best.decision[:-1, :-1], one.open_cells()[:-1, :-1] & ~pairs
         wrong = swaps = 0
@@ -165,13 +168,13 @@ def report_partial(
         }
         return jax.tree.map(jnp.sum, terms)
 
-    sums = jax.tree.map(jnp.sum, map_problems(totals, (parameters, groups, weights), 1))
+    sums = jax.tree.map(jnp.sum, map_problems(totals, (points, groups, weights), 1))
     lead = sums["tested"] / 2 - sums["wrong"]
     return HeldOut(
         accuracy=divide(2 * sums["right"], sums["pairs"] + sums["made"]),
         chance=divide(sums["lucky"], sums["pairs"]),
         group_size=divide(sums["size"], sums["pairs"]),
         relative_gap=jnp.where(sums["saving"] > 0, sums["gap"] / sums["saving"], jnp.inf),
-        wrong_swaps=0.5 - divide(lead, sums["tested"]),
-        beats_chance=lead > _SIGNIFICANT * jnp.sqrt(sums["variance"]),
+        wrong_swaps=sums["wrong"] / sums["tested"],
+        beats_chance=(lead > _SIGNIFICANT * jnp.sqrt(sums["variance"])) & (sums["right"] > 0),
     )

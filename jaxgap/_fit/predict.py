@@ -1,17 +1,20 @@
 """`predict`: the matching or plan for new points or margins."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
 from jaxgap._core.batching import map_problems
+from jaxgap._core.buckets import NARROW, bucket, padded, padded_mask
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.inputs import as_mask, broadcast_batch
+from jaxgap._core.inputs import as_mask, batch_shape, broadcast_batch
 from jaxgap._core.labels import Aligner
-from jaxgap._core.loops import cond, while_loop
+from jaxgap._core.loops import cond, is_transformed, while_loop
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit
@@ -104,10 +107,28 @@ def predict(
             as_mask("y_mask", align("y_mask", y_mask, "columns")),
             as_mask("allowed", align("allowed", allowed, "rows columns")),
         )
-        sides = map(in_order_of, (cost, cost), "xy", sides, names)
+        sides = list(map(in_order_of, (cost, cost), "xy", sides, names))
         prices = read_prices(unmatched, align)
-        found, checks = in_enough_precision(_matchings, cost, *sides, *masks, prices)
+        is_frame = all(s.points.ndim == 2 and len(s.points) <= NARROW for s in sides)
+        on_host = not (isinstance(x, Array) or isinstance(y, Array) or is_transformed())
+        solve = (
+            _padded_matchings if is_frame and on_host else partial(in_enough_precision, _matchings)
+        )
+        found, checks = solve(cost, *sides, *masks, prices)
     return raise_on_failure(found, checks) if throw else found
+
+
+def _padded_matchings(cost: AbstractCost, *problem: Any) -> tuple[Array, list[Check]]:
+    """With one of a few numbers of points, so that a stream of frames compiles few programs."""
+    x, y, x_mask, y_mask, allowed, prices = problem
+    batch_shape(**_axes(*problem))
+    (n, _), (m, _) = x.points.shape, y.points.shape
+    size = bucket(max(n, m))
+    sides = jax.tree.map(lambda part: padded(part, size, part.shape[1]), (x, y))
+    masks = padded_mask(x_mask, n, size), padded_mask(y_mask, m, size)
+    rest = None if allowed is None else padded(allowed, size, size), prices and prices.padded(size)
+    columns, checks = in_enough_precision(_matchings, cost, *sides, *masks, *rest)
+    return jax.device_put(np.asarray(columns)[..., :n]), checks
 
 
 @quick_jit
@@ -121,18 +142,24 @@ def _matchings(
     prices: Prices | None,
 ) -> tuple[Array, list[Check]]:
     prices = prices_for(cost, prices)
-    arrays = broadcast_batch(
-        x=(x, "rows x_coordinates"),
-        y=(y, "columns y_coordinates"),
-        x_mask=(x_mask, "rows"),
-        y_mask=(y_mask, "columns"),
-        allowed=(allowed, "rows columns"),
-        **({} if prices is None else prices.axes()),
-    )
+    arrays = broadcast_batch(**_axes(x, y, x_mask, y_mask, allowed, prices))
     if prices is not None:
         arrays[-2:] = [Prices(*arrays[-2:], fewest=prices.fewest)]
     solve = Partial(_match_one if prices is None else _match_some, cost)
     return map_problems(solve, tuple(arrays), arrays[0].points.ndim - 2)
+
+
+def _axes(
+    x: Side, y: Side, x_mask: Any, y_mask: Any, allowed: Any, prices: Prices | None
+) -> dict[str, tuple[Any, str]]:
+    return {
+        "x": (x, "rows x_coordinates"),
+        "y": (y, "columns y_coordinates"),
+        "x_mask": (x_mask, "rows"),
+        "y_mask": (y_mask, "columns"),
+        "allowed": (allowed, "rows columns"),
+        **({} if prices is None else prices.axes()),
+    }
 
 
 def _cloud(side: Side, mask: Array | None) -> Cloud:

@@ -76,7 +76,7 @@ class Fit(eqx.Module):
             f"{type(self.cost).__name__} fitted by {method}: {status}{steps}",
             f"loss {float(self.loss):.4g}{relative}",
         ]
-        if (held := self.held_out) is not None and self.status == Status.OK:
+        if (held := self.held_out) is not None and self.status == Status.OK and held.group_size:
             lines.append(
                 f"held out, in groups of {held.group_size:.3g}: {held.accuracy:.1%} matched "
                 f"(chance {held.chance:.1%}), relative gap {held.relative_gap:.2g} "
@@ -116,7 +116,9 @@ class Fit(eqx.Module):
         if self.dropped_pairs is not None and (count := int(self.dropped_pairs.sum())):
             notes.append(f"Pairs left out as far beyond the gate: {count} (see `dropped_pairs`).")
         is_bare = self.loss_name == "exact" and not self.shrinkage
-        if self.held_out is not None and not self.held_out.beats_chance:
+        if self.held_out is not None and np.isnan(self.held_out.wrong_swaps):
+            notes.append("Too few groups have rival pairs for a test against chance.")
+        elif self.held_out is not None and not self.held_out.beats_chance:
             notes.append(
                 "NO BETTER THAN CHANCE on held-out pairs, as far as so many can show. Check that "
                 "x[i] was matched with y[i], or get more pairs or other features."

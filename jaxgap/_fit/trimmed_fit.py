@@ -1,8 +1,9 @@
 """The hinge fit of partial matchings, without the pairs that must be mislabelled.
 
 The hinge grows without bound, so one wrong label between far points could shrink the whole cost.
-The first fit leaves out pairs with outlying features. Each later one leaves out only those that the
-last found hopeless, which descends the ramp loss (Collobert, Sinz, Weston and Bottou, 2006).
+Each refit leaves out the pairs that the last found hopeless, which descends the ramp loss
+(Collobert, Sinz, Weston and Bottou, 2006). That is not convex, so it starts twice: without the
+outlying pairs, and with them.
 """
 
 from typing import Any, NamedTuple
@@ -11,134 +12,120 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
-from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from jaxgap._core.batching import map_problems
-from jaxgap._core.loops import eager_while
-from jaxgap._core.numerics import divide, finite
-from jaxgap._core.robust import typical_size
-from jaxgap._core.status import Check
+from jaxgap._core.loops import eager_cond, eager_while
+from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
-from jaxgap._costs.base import AbstractCost
-from jaxgap._data.observation import AbstractObservation
-from jaxgap._fit.descent_fit import DescentFit, prepare_descent
-from jaxgap._fit.folds import FOLD_STEPS, Plan
+from jaxgap._fit.descent_fit import LEAST_SAVING, DescentFit, prepare_descent
+from jaxgap._fit.folds import FOLD_STEPS, Plan, trained_weights
 from jaxgap._fit.held_out import HeldOut, report_partial
 from jaxgap._fit.result import Fit
+from jaxgap._fit.screening import LeftOut, outlying, revised, without
 from jaxgap._fit.task import Controls, Penalty, Task
 from jaxgap._optimize.descent import Descent
 
-# In typical deviations from the pairs' median. For a squared Gaussian, that is over four sigmas.
-_OUTLYING = 50
-# A pair is hopeless once it costs this many margins more than leaving its points out.
-_HOPELESS = 3
 _MOST_REFITS = 3
+
+_NO_PAIRS = "No point has a partner, so the data say nothing of what a pair costs."
+_UNEXPLAINED = (
+    "No cost of this form makes a pair that is more often right than wrong. Check `partners` for "
+    "wrong or missing labels, or choose other features."
+)
 
 
 class _Round(NamedTuple):
-    number: Array
+    number: Any
     run: Descent
     stops: list[Check]
-    # The pairs that the run left out, and those that it found hopeless.
-    dropped: Bool[Array, "groups n"]
-    hopeless: Bool[Array, "groups n"]
+    # What the run left out, and what the next should.
+    out: LeftOut
+    following: LeftOut
+
+
+class _Attempt(NamedTuple):
+    start: LeftOut
+    last: _Round
+    accuracy: Array
 
 
 def fit_trimmed(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
-    whole, checks, outlying = _screened(task)
-    stage = prepare_descent(_without(whole, outlying), checks)
+    whole, checks, far = _screened(task)
 
-    def descend(number: Any, start: PyTree, dropped: Array) -> _Round:
-        run, stops = _on(stage, whole, dropped).descend(start, penalty, controls)
-        return _Round(number, run, stops, dropped, _hopeless(stage, whole.observed, run.params))
+    def attempt(start: LeftOut) -> _Attempt:
+        stage = prepare_descent(without(whole, start), checks)
 
-    last = eager_while(
-        _is_unsettled,
-        lambda last: descend(last.number + 1, last.run.params, last.hopeless),
-        descend(np.int32(0), stage.start, outlying),
+        def descend(number: Any, point: PyTree, out: LeftOut) -> _Round:
+            run, stops = _on(stage, whole, out).descend(point, penalty, controls)
+            return _Round(number, run, stops, out, _revised(stage, whole, run.params, out))
+
+        last = eager_while(
+            _is_unsettled,
+            lambda last: descend(last.number + 1, last.run.params, last.following),
+            descend(np.int32(0), stage.start, start),
+        )
+        scored = _with_every_pair(whole, last.out)
+        return _Attempt(start, last, _training_figures(stage, scored, last.run).accuracy)
+
+    first = attempt(far)
+    is_in_doubt = far.pairs.any() & first.last.out.pairs.any()
+    start, last, _ = eager_cond(
+        is_in_doubt, lambda: _better(first, attempt(far.only_points())), lambda: first
     )
-    stage = _on(stage, whole, last.dropped)
+    stage = _on(prepare_descent(without(whole, start), checks), whole, last.out)
+    figures = _training_figures(stage, stage.task, last.run)
+    failed = (figures.accuracy == 0) | (figures.relative_gap > 1 / LEAST_SAVING)
+    verdict = Check(failed & ~jnp.isnan(last.run.value), Status.INFEASIBLE, _UNEXPLAINED)
+    stage = replace(stage, obstacles=[*stage.obstacles, verdict])
     found, checks = stage.conclude(last.run, last.stops, penalty, controls)
-    held_out = _validate(stage, whole, penalty, controls)
-    return replace(
-        found, held_out=held_out, dropped_pairs=last.dropped.reshape(*task.observed.batch_shape, -1)
-    ), checks
+    dropped = last.out.pairs.reshape(task.observed.batch_shape + last.out.pairs.shape[1:])
+    held_out = _validate(stage, whole, last.out, penalty, controls)
+    return replace(found, held_out=held_out, dropped_pairs=dropped), checks
+
+
+@eqx.filter_jit
+def _screened(task: Task) -> tuple[Task, list[Check], LeftOut]:
+    whole, checks = task.pooled()
+    counts = jax.vmap(lambda one: one.observed_pairs().sum())(whole.observed)
+    unpaired = ~((counts > 0) & (jnp.asarray(whole.weights) > 0)).any()
+    return whole, [*checks, Check(unpaired, Status.NOT_IDENTIFIED, _NO_PAIRS)], outlying(whole)
 
 
 @jax.jit
 def _is_unsettled(last: _Round) -> Bool[Array, ""]:
-    return (last.number < _MOST_REFITS) & (last.dropped != last.hopeless).any()
+    changes = [(old != new).any() for old, new in zip(last.out, last.following, strict=True)]
+    return (last.number < _MOST_REFITS) & jnp.stack(changes).any()
 
 
-@eqx.filter_jit
-def _without(whole: Task, dropped: Array) -> Task:
-    """A group's weight falls with its mass."""
-    kept = jax.vmap(lambda one, rows: one.without_pairs(rows))(whole.observed, dropped)
-    weights = jnp.asarray(whole.weights) * divide(
-        *map(jax.vmap(lambda one: one.mass()), (kept, whole.observed))
-    )
-    return replace(whole, observed=kept, weights=divide(weights, weights.sum()))
+def _better(first: _Attempt, second: _Attempt) -> _Attempt:
+    return optax.tree.where(second.accuracy > first.accuracy, second, first)
 
 
-def _on(stage: DescentFit, whole: Task, dropped: Array) -> DescentFit:
+def _on(stage: DescentFit, whole: Task, out: LeftOut) -> DescentFit:
     """In the same coordinates, so that a fit can start where the last ended."""
-    task = _without(whole, dropped)
-    weights = jnp.asarray(task.weights) * len(dropped)
-    return replace(
-        stage, task=task, sample=replace(stage.sample, observed=task.observed, weights=weights)
-    )
-
-
-def _overpaid(cost: AbstractCost, one: Any) -> Float[Array, " n"]:
-    """What each row's pair costs beyond leaving both points out; zero if it has none."""
-    table = one.costs(cost)
-    net = table[:-1, :-1] - table[:-1, -1:] - table[-1:, :-1]
-    return jnp.where(one.observed_pairs(), net, 0).sum(1)
+    task = without(whole, out)
+    weights = jnp.asarray(task.weights) * len(out.pairs)
+    sample = replace(stage.sample, observed=task.observed, weights=weights)
+    return replace(stage, task=task, sample=sample)
 
 
 @eqx.filter_jit
-def _screened(task: Task) -> tuple[Task, list[Check], Bool[Array, "groups n"]]:
-    """The pooled task, its checks, and the pairs that lie far out in some feature."""
-    task, checks = task.pooled()
-    paired = jax.vmap(lambda one: one.observed_pairs().any(1))(task.observed)
-    if not task.is_linear or not paired.size:
-        return task, checks, jnp.zeros_like(paired)
-    values = task.cost.parameters
-
-    def overpaid(values: Array) -> Array:
-        return jax.vmap(Partial(_overpaid, task.cost.with_parameters(values)))(task.observed)
-
-    def is_outlying(entry: Array) -> Array:
-        way = jax.nn.one_hot(entry, values.size, dtype=values.dtype).reshape(values.shape)
-        feature = jax.jvp(overpaid, (values,), (way,))[1]
-        apart = finite(jnp.abs(feature - jnp.nanmedian(jnp.where(paired, feature, jnp.nan))))
-        typical = typical_size(apart[..., None], paired[..., None].astype(apart.dtype))[0]
-        return paired & (apart > _OUTLYING * typical)
-
-    return task, checks, lax.map(is_outlying, jnp.arange(values.size)).any(0)
-
-
-@eqx.filter_jit
-def _hopeless(stage: DescentFit, observed: AbstractObservation, point: PyTree) -> Array:
-    coordinates = stage.objective.coordinates
-    cost = coordinates.model(coordinates.parameters(point))
-    return map_problems(Partial(_overpaid, cost), (observed,), 1) > _HOPELESS
+def _revised(stage: DescentFit, whole: Task, point: PyTree, out: LeftOut) -> LeftOut:
+    return revised(whole, stage.objective.coordinates.cost_at(point), out)
 
 
 def _validate(
-    stage: DescentFit, whole: Task, penalty: Penalty, controls: Controls
+    stage: DescentFit, whole: Task, out: LeftOut, penalty: Penalty, controls: Controls
 ) -> HeldOut | None:
     """Fit again without some of the groups, and score all of their pairs."""
-    groups, rows = jax.eval_shape(jax.vmap(lambda one: one.observed_pairs()), whole.observed).shape[
-        :2
-    ]
+    groups, rows = out.pairs.shape
     plan = Plan(groups, max(rows // 2, 1), cuts=1)
     is_plain = whole.ambiguity is None and controls.batch_size is None
     if not (whole.is_linear and is_plain and plan.is_possible):
         return None
-    fold_of = plan.fold_of(np.arange(groups), 0)
+    fold_of = plan.fold_of(np.arange(groups, dtype="int32"), 0)
 
     def fit_fold(state: tuple) -> tuple:
         fold, points = state
@@ -149,14 +136,20 @@ def _validate(
 
     start = np.int32(0), jnp.stack([stage.start] * plan.solved)
     points = eager_while(lambda state: state[0] < plan.solved, fit_fold, start)[1]
-    held = np.flatnonzero(fold_of < plan.solved)
-    return _report(stage, whole, points, held, fold_of[held])
+    weights = trained_weights(plan, jnp.asarray(whole.weights), stage.sample.weights > 0)
+    held = jnp.where(fold_of < plan.solved, weights, 0)
+    scored = _with_every_pair(whole, out).observed
+    return report_partial(
+        stage.linear.cost_at, points[fold_of.clip(max=plan.solved - 1)], scored, held
+    )
 
 
-@eqx.filter_jit
-def _report(
-    stage: DescentFit, whole: Task, points: Array, held: ArrayLike, folds: ArrayLike
-) -> HeldOut:
-    observed, weights = jax.tree.map(lambda leaf: leaf[held], (whole.observed, whole.weights))
-    parameters = jax.vmap(stage.linear.parameters)(points)[folds]
-    return report_partial(whole.cost, parameters, observed, weights)
+def _with_every_pair(whole: Task, out: LeftOut) -> Task:
+    """Far unmatched points would only swamp the saving."""
+    return without(whole, out.only_points())
+
+
+def _training_figures(stage: DescentFit, task: Task, run: Descent) -> HeldOut:
+    weights = jnp.asarray(task.weights)
+    points = jax.tree.map(lambda leaf: lax.broadcast(leaf, weights.shape), run.params)
+    return report_partial(stage.objective.coordinates.cost_at, points, task.observed, weights)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
+from jaxgap._core.buckets import padded
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_double_word, as_numbers, batch_shape, is_rounded, working_dtype
 from jaxgap._core.labels import Aligner
@@ -41,6 +42,9 @@ class Prices(eqx.Module):
             return as_double_word("unmatched", side)
 
         return jax.tree.map(convert, self)
+
+    def padded(self, size: int) -> "Prices":
+        return jax.tree.map(lambda side: side if side.shape[-1] == 1 else padded(side, size), self)
 
     def astype(self, dtype: DTypeLike) -> "Prices":
         return jax.tree.map(lambda part: part.astype(dtype), self)

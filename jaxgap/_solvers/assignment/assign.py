@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from jaxgap._core.buckets import NARROW, bucket, padded
+from jaxgap._core.buckets import NARROW, bucket, padded, padded_mask
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import (
@@ -150,11 +150,8 @@ def _assign_padded(
 ) -> tuple[Assignment, tuple[Check, ...]]:
     """In a square of one of a few sizes, so that a stream of frames compiles few programs."""
     (row_mask, column_mask, init), (n, m), size = options, cost.shape, bucket(max(cost.shape))
-    masks = (
-        padded(np.ones(count, bool) if mask is None else mask, size)
-        for mask, count in ((row_mask, n), (column_mask, m))
-    )
-    prices = jax.tree.map(lambda side: side if side.shape[-1] == 1 else padded(side, size), prices)
+    masks = padded_mask(row_mask, n, size), padded_mask(column_mask, m, size)
+    prices = None if prices is None else prices.padded(size)
     init = None if init is None else padded(init, size)
     with jax.core.eval_context():
         found, checks = _assign_sharply(solve, padded(cost, size, size), [*masks, init], prices)

@@ -103,9 +103,10 @@ def _balanced(
     excess = divide(supply.minus(demand), demand.high)
     # Counts that balance exactly have not been rounded, and get an exact plan.
     counts = _are_counts(a, eps) & _are_counts(b, eps) & (excess == 0)
-    shares = MARGIN_ROUNDINGS * jnp.stack(
-        [rounding + eps * abs(excess), jnp.full_like(excess, eps)]
-    )
+    # They may have been rounded and then widened, if they fit one word or their sums differ.
+    is_narrow = (a.remainder == 0).all() & (b.remainder == 0).all()
+    first, most = rounding + eps * abs(excess), jnp.where(is_narrow, eps, abs(excess).clip(max=eps))
+    shares = MARGIN_ROUNDINGS * jnp.stack([first, jnp.maximum(first, most)])
     sides = DoubleWord(a.high, a.remainder), b.plus(DoubleWord(b.high * excess))
     return *sides, jnp.where(counts, 0, shares)
 
@@ -177,7 +178,8 @@ def _are_counts(weights: DoubleWord, eps: float) -> Bool[Array, ""]:
     """Whether the weights are whole, and small enough for their type to tell."""
     largest = 1 / eps if weights.low is None else eps**-1.5
     whole = (weights.high == jnp.round(weights.high)) & (weights.remainder % 1 == 0)
-    return (whole & (weights.high <= 2 * largest)).all()
+    has_room = (weights.low is not None) & (weights.high.sum() <= eps**-2)
+    return whole.all() & (has_room | (weights.high <= 2 * largest).all())
 
 
 def _by_assignment(cost: Array, weight: Array, cells: int) -> tuple[_Basis, Array, Array]:
@@ -195,7 +197,6 @@ def _by_simplex(cost: Array, masses: _Masses, safely: Array) -> tuple[_Basis, Ar
 
     def attempt(state: tuple) -> tuple:
         safe = state[0] > 0
-        # Weights may have been rounded before they were widened, which can leave no plan.
         allowance = masses.shares[(state[-1] != Status.OK).astype(INT)] * mass
         u = finite((cost - jnp.where(safe, 0, finite(cost).mean(0)[None])).min(1))
         v = finite((cost - u[:, None]).min(0))

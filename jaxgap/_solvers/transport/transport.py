@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 from jaxgap._core.broadcast import broadcast
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
-from jaxgap._core.inputs import as_costs, as_double_word, as_numbers
+from jaxgap._core.inputs import as_costs, as_numbers
 from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.programs import releasing_programs
@@ -149,7 +149,7 @@ def transport(
 
 
 def as_margin(name: str, weights: Any) -> DoubleWord | None:
-    return None if weights is None else as_double_word(name, weights)
+    return None if weights is None else as_costs(name, weights)
 
 
 @jax.jit
@@ -223,6 +223,9 @@ def _check_inputs(cost: Array, a: Array, b: Array, prices: Prices | None) -> lis
     faults = {
         "`a` must hold finite, non-negative weights.": ~jnp.all((a >= 0) & (a < jnp.inf)),
         "`b` must hold finite, non-negative weights.": ~jnp.all((b >= 0) & (b < jnp.inf)),
+        "The weights' sum overflows: give them in a larger unit.": ~(
+            sums["a"] + sums["b"] < jnp.inf
+        ),
         _UNEQUAL: ~(jnp.abs(sums["a"] - sums["b"]) <= _SUM_TOLERANCE * sums["a"])
         & (prices is None),
         "`cost` holds NaN or -inf. Use +inf to forbid a cell.": jnp.any(live & ~(cost > -jnp.inf)),
