@@ -154,8 +154,10 @@ def test_brute_force_with_forbidden_pairs():
     np.testing.assert_array_equal(result.status, np.where(best < inf, 0, jg.Status.INFEASIBLE))
 
 
-@pytest.mark.parametrize("shape", [(80, 80), (9, 14), (14, 9)])
-@pytest.mark.accelerator
+@pytest.mark.parametrize(
+    "shape",
+    [(80, 80), *(pytest.param(s, marks=pytest.mark.accelerator) for s in [(9, 14), (14, 9)])],
+)
 def test_masks_with_warm_starts_and_nan_padding(shape):
     rng = np.random.default_rng(1)
     cost = every_family(*shape, each=6).astype("float32")
