@@ -1,21 +1,25 @@
-"""Fits with entropy: the trade table against pyfixest, and a bilinear cost against L-BFGS on ott.
+"""Fits with entropy: gravity models against pyfixest, and a bilinear cost against L-BFGS on ott.
 
-python -m benchmarks.flows [trade.csv]
+python -m benchmarks.flows [trade.csv [agreements.csv]] [--only WORD]
+python -m benchmarks.flows --growth ZONES
 """
 
 import argparse
-from functools import partial
+import resource
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
+from scipy.spatial import KDTree
 
 import jaxgap as jg
 from benchmarks.harness import hardware, peer, print_table, time_best, time_once
 
 FEATURES = ["log_dist", "cntg", "lang", "clny"]
+COMMUTING = ["log_km", "rail"]
 
 
 def race(name, ours, rivals, tolerance):
@@ -31,27 +35,78 @@ def race(name, ours, rivals, tolerance):
         yield name, rival, *times, apart
 
 
-def trade(path, pyfixest):
-    """Each side goes from one data frame to coefficients and clustered standard errors."""
-    rows = pd.read_csv(path).query("exporter != importer")
-    pair = np.sort(rows[["exporter", "importer"]].to_numpy(), axis=1).sum(axis=1)
-    rows = rows.assign(log_dist=np.log(rows.dist), pair=pd.factorize(pair)[0])
+def gravity(rows, features, variance="sandwich", **options):
+    """From a data frame to coefficients and standard errors."""
+    columns = rows.origin, rows.destination, rows.amount, rows[features]
+    flows = jg.Flows.from_table(*columns, absent="forbidden", variance=variance, **options)
+    found = jg.fit(jg.LinearCost(np.zeros(len(features))), flows, epsilon=1.0, progress=False)
+    return -np.asarray(found.cost.theta), np.asarray(found.standard_errors.theta)
 
-    def ours():
-        columns = rows.exporter, rows.importer, rows.trade, rows[FEATURES]
-        flows = jg.Flows.from_table(
-            *columns, market=rows.year, absent="forbidden", clusters=rows.pair
-        )
-        found = jg.fit(jg.LinearCost(np.zeros(4)), flows, epsilon=1.0)
-        return -np.asarray(found.cost.theta), np.asarray(found.standard_errors.theta)
+
+def against_pyfixest(name, pyfixest, rows, features, effects, vcov, **options):
+    """With the same errors on both sides; then with jaxgap's default, which the peer lacks."""
 
     def theirs():
-        formula = f"trade ~ {' + '.join(FEATURES)} | exporter^year + importer^year"
-        exact_sandwich = pyfixest.ssc(k_adj=False)
-        found = pyfixest.fepois(formula, rows, vcov={"CRV1": "pair"}, ssc=exact_sandwich)
+        formula = f"amount ~ {' + '.join(features)} | {effects}"
+        found = pyfixest.fepois(formula, rows, vcov=vcov, ssc=pyfixest.ssc(k_adj=False))
         return found.coef().to_numpy(), found.se().to_numpy()
 
-    return race("trade, 28,152 flows", ours, {"pyfixest": theirs}, 1e-4)
+    ours = partial(gravity, rows, features, **options)
+    (row,) = race(name, ours, {"pyfixest": theirs}, 1e-4)
+    yield row
+    first, _ = time_once(partial(ours, variance=None))
+    seconds, _ = time_best(partial(ours, variance=None), seconds=1.0)
+    yield (
+        "the same, jackknife",
+        row[1],
+        1e3 * seconds,
+        row[3],
+        row[3] / seconds / 1e3,
+        first,
+        None,
+        None,
+    )
+
+
+def trade(paths, pyfixest):
+    rows = reduce(pd.merge, map(pd.read_csv, paths))
+    rows = rows.rename(columns={"exporter": "origin", "importer": "destination", "trade": "amount"})
+    pair = np.sort(rows[["origin", "destination"]].to_numpy(), axis=1).sum(axis=1)
+    rows = rows.assign(log_dist=np.log(rows.dist), pair=pd.factorize(pair)[0])
+    effects, vcov = "origin^year + destination^year", {"CRV1": "pair"}
+    abroad = rows.query("origin != destination")
+    options = {"market": abroad.year, "clusters": abroad.pair}
+    yield from against_pyfixest(
+        "trade, 28,152 flows", pyfixest, abroad, FEATURES, effects, vcov, **options
+    )
+    if "rta" in rows:
+        options = {"market": rows.year, "clusters": rows.pair, "effects": [rows.pair]}
+        name, effects = "trade with pair effects, 28,566 flows", f"{effects} + pair"
+        yield from against_pyfixest(name, pyfixest, rows, ["rta"], effects, vcov, **options)
+
+
+def commuters(zones, reach=84):
+    """Zones scattered in a square, each with a row for the nearest few, itself among them."""
+    rng = np.random.default_rng(0)
+    places = rng.random((zones, 2)) * zones**0.5
+    km, destination = (own.ravel() for own in KDTree(places).query(places, reach))
+    origin, (homes, jobs) = np.arange(zones).repeat(reach), rng.normal(size=(2, zones))
+    log_km, rail = np.log(km + 0.5), rng.random(len(km)) < 0.2
+    mean = np.exp(3 + homes[origin] + jobs[destination] - 1.5 * log_km + 0.3 * rail)
+    amount = rng.poisson(mean * rng.gamma(4, 1 / 4, len(km)))
+    columns = {"origin": origin, "destination": destination, "amount": amount}
+    return pd.DataFrame(columns | {"log_km": log_km, "rail": rail.astype(float)})
+
+
+def growth(zones):
+    """Run it in a process of its own, whose peak memory includes Python, JAX and the frame."""
+    rows = commuters(zones)
+    first, again = (
+        time_once(partial(gravity, rows, COMMUTING, None, kind="amounts"))[0] for _ in range(2)
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    header = ["zones", "rows", "seconds", "first call, s", "peak GB"]
+    print_table(header, [(f"{zones:,}", f"{len(rows):,}", again, first, peak)])
 
 
 def bilinear(name, x, ott):
@@ -89,12 +144,17 @@ def bilinear(name, x, ott):
     return race(f"{d} x {d} bilinear, {n:,} pairs, {name}", ours, rivals, 0.02)
 
 
-def races(path):
-    if path is None:
+def races(paths, only):
+    if only in (None, "trade") and not paths:
         print("Skipping the trade table: pass the path of its CSV.")
-    elif pyfixest := peer("pyfixest"):
-        yield from trade(path, pyfixest)
-    if ott := peer("ott"):
+    elif only in (None, "trade") and (pyfixest := peer("pyfixest")):
+        yield from trade(paths, pyfixest)
+    if only in (None, "commuting") and (pyfixest := peer("pyfixest")):
+        name, model = "commuting, 12,000 zones, 1,008,000 rows", (COMMUTING, "origin + destination")
+        yield from against_pyfixest(
+            name, pyfixest, commuters(12_000), *model, "hetero", kind="amounts"
+        )
+    if only in (None, "bilinear") and (ott := peer("ott")):
         rng = np.random.default_rng(0)
         yield from bilinear("Gaussian", rng.normal(size=(1000, 10)), ott)
         yield from bilinear("skewed", rng.exponential(size=(1000, 10)), ott)
@@ -104,11 +164,15 @@ def races(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("csv", nargs="?", help="the trade table; see docs/flows.md")
-    path = parser.parse_args().csv
+    parser.add_argument("csv", nargs="*", help="the trade tables; see docs/flows.md")
+    parser.add_argument("--only", choices=["trade", "commuting", "bilinear"])
+    parser.add_argument("--growth", type=int, metavar="ZONES", help="one size of commuting table")
+    options = parser.parse_args()
     print(hardware())
+    if options.growth:
+        return growth(options.growth)
     header = ["fit", "peer", "jaxgap, ms", "peer, ms", "ratio", "first call, s", "peer's first, s"]
-    print_table([*header, "answers differ by"], list(races(path)))
+    print_table([*header, "answers differ by"], list(races(options.csv, options.only)))
 
 
 if __name__ == "__main__":

@@ -21,15 +21,18 @@ from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 from jaxgap._costs.metrics import project_metric
 from jaxgap._costs.storage import load, save
+from jaxgap._data.flow_list import FlowList
 from jaxgap._data.flows import Flows
 from jaxgap._data.matching import Matching
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._data.pairs import Pairs
 from jaxgap._data.tables import Coupling
+from jaxgap._fit.counterfactual import Counterfactual
 from jaxgap._fit.fit import fit, fit_path
 from jaxgap._fit.held_out import HeldOut
 from jaxgap._fit.predict import predict
 from jaxgap._fit.result import Fit
+from jaxgap._fit.sample import Sample
 from jaxgap._fit.standard_errors import standard_errors
 from jaxgap._losses.fenchel_young import fenchel_young_loss
 from jaxgap._losses.gap import make_gap_loss, make_optimal_value
@@ -51,9 +54,11 @@ __all__ = [
     "BilinearCost",
     "CVaRAmbiguitySet",
     "ChiSquareAmbiguitySet",
+    "Counterfactual",
     "Coupling",
     "DiagonalCost",
     "Fit",
+    "FlowList",
     "Flows",
     "GapCurve",
     "GapInfo",
@@ -69,6 +74,7 @@ __all__ = [
     "PhiAmbiguitySet",
     "Regularizer",
     "SaddlePoint",
+    "Sample",
     "SolveError",
     "Stability",
     "Status",

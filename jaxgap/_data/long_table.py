@@ -1,214 +1,280 @@
-"""Turn the columns of a long table, one pair a row, into dense tables. This runs on the host."""
+"""Read and check the columns of a long table, one pair a row. This runs on the host."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxgap._core.inputs import as_frame, as_mask, as_numbers, is_categorical
 from jaxgap._core.labels import Aligner, Labels
+from jaxgap._data.codes import Coded, as_array, as_codes, check_spelling, crossed, unique
 
 # Dense tables of this many numbers take 2 GB on the host.
-_MOST_ENTRIES = 2**28
+MOST_ENTRIES = 2**28
+
+Absent = Literal["zero", "forbidden"]
+
+_SAY_WHY = (
+    "Pass absent='zero' if nothing moved there, or absent='forbidden' if such pairs lie outside "
+    "the model or were not recorded: the two give different estimates."
+)
 
 
-def as_codes(name: str, values: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct labels in sorted order, and the position of each value among them."""
-    # NumPy would turn a list that mixes strings with numbers or NaN into strings.
-    values = np.asarray(values, object if isinstance(values, list | tuple) else None)
-    if values.dtype != object:
-        labels, codes = np.unique(values, return_inverse=True)
-        missing = np.any(labels != labels)
-    else:
-        # Hashing first is ten times quicker than sorting Python objects.
-        items = values.ravel().tolist()
-        try:
-            labels = np.fromiter(sorted(set(items)), object)
-            missing = any(label is None or label != label for label in labels)
-        except TypeError:
-            labels, missing = values[:0], True
-        position = {label: code for code, label in enumerate(labels)}
-        codes = np.fromiter(() if missing else map(position.__getitem__, items), int)
-    if missing:
-        raise ValueError(
-            f"`{name}` has a missing label, or labels of several types. (Unless it is given "
-            "keep_default_na=False, pandas reads the text NA as missing.)"
-        )
-    return labels, codes.reshape(values.shape)
+class Rows:
+    """The rows of a long table, and after them any pairs without a row where nothing moved.
 
-
-class _Placement:
-    """Where each row lies in the dense table, whose axes are market, origin and destination."""
+    A source is a column, or a function of the labels. What it holds for a row that is not
+    `allowed` is never checked.
+    """
 
     def __init__(self, origin: Any, destination: Any, market: Any) -> None:
-        columns = {"origin": origin, "destination": destination}
-        columns = columns if market is None else {"market": market, **columns}
-        coded = {name: as_codes(name, column) for name, column in columns.items()}
-        self.length = coded["origin"][1].size
-        if self.length == 0:
+        self._align = Aligner()
+        columns = {"origin": origin, "destination": destination, "market": market}
+        columns = {k: self._align(k, own, "rows") for k, own in columns.items() if own is not None}
+        self.given = np.size(as_array(columns["origin"]))
+        if self.given == 0:
             raise ValueError("The table has no rows.")
-        self.labels = [labels for labels, _ in coded.values()]
-        self.rows = tuple(self.column(name, codes) for name, (_, codes) in coded.items())
+
+        def where(marks: np.ndarray) -> str:
+            return f" in {self._row(int(marks.argmax()))}"
+
+        axes = [name for name in ("market", "origin", "destination") if name in columns]
+        coded = [as_codes(k, _sized(k, columns[k], self.given), where) for k in axes]
+        self.labels, self.places = [own for own, _ in coded], [codes for _, codes in coded]
+        if any(own.dtype.kind in "OUT" for own in self.labels[-2:]):
+            both = [*self.labels[-2].tolist(), *self.labels[-1].tolist()]
+            check_spelling("`origin` and `destination` have", both)
         self.shape = tuple(map(len, self.labels))
+        self.allowed = np.ones(self.given, bool)
 
-    def column(self, name: str, values: Any, length: int | None = None) -> np.ndarray:
-        needed = (self.length if length is None else length,)
-        if np.shape(values) != needed:
-            raise ValueError(f"`{name}` has shape {np.shape(values)}, but needs {needed}.")
-        return np.asarray(values)
+    def axes(self) -> dict[str, Labels | None]:
+        *markets, origins, destinations = (Labels(own.tolist()) for own in self.labels)
+        return {"markets": (*markets, None)[0], "origins": origins, "destinations": destinations}
 
-    def describe(self, cells: np.ndarray) -> str:
-        """The first marked cell, and how many more there are."""
+    def sides(self) -> list[np.ndarray]:
+        """A code for each origin within each market, and for each destination."""
+        return [reduce(crossed, [*self.places[:-2], side]) for side in self.places[-2:]]
+
+    def _row(self, position: int) -> str:
+        index = self._align.labels("rows")
+        return f"row {position if index is None else index.values[position]!r}"
+
+    def describe(self, marks: np.ndarray) -> str:
+        """The first marked row, and how many more there are."""
+        first, count = int(marks.argmax()), int(marks.sum())
         *market, origin, destination = (
-            repr(labels[index : index + 1].tolist()[0])
-            for labels, index in zip(self.labels, np.argwhere(cells)[0], strict=True)
+            repr(labels[place[first : first + 1]].tolist()[0])
+            for labels, place in zip(self.labels, self.places, strict=True)
         )
-        more = f" (and {cells.sum() - 1} more)" if cells.sum() > 1 else ""
-        return f"{origin} to {destination}{''.join(f' in {label}' for label in market)}{more}"
+        pair = f"{origin} to {destination}{''.join(f' in {label}' for label in market)}"
+        row = f", at {self._row(first)}" if first < self.given else ""
+        return pair + row + f" (and {count - 1} more)" * (count > 1)
 
-    def spread(self, name: str, source: Any, convert: Any, wanted: np.ndarray) -> np.ndarray:
-        """A column as a dense table, or a function of the labels evaluated on the wanted cells."""
-        cells = np.nonzero(wanted) if callable(source) else self.rows
+    def refuse(self, fault: str, marks: np.ndarray, cure: str = "") -> None:
+        if (bad := marks & self.allowed).any():
+            raise ValueError(f"{fault} for {self.describe(bad)}. {cure}".strip())
+
+    def settle(self, allowed: Any, absent: Absent | None, repeats: bool, width: int) -> bool:
+        """Decide which pairs are in the model, and say whether any has several rows."""
+        if absent not in (None, "zero", "forbidden"):
+            raise ValueError(f"`absent` must be 'zero' or 'forbidden', not {absent!r}.")
+        keys = np.ravel_multi_index(self.places, self.shape)
+        ordered = np.sort(keys)
+        again = ordered[1:][ordered[1:] == ordered[:-1]]
+        if len(again) and not repeats:
+            first, second = np.flatnonzero(keys == keys[np.isin(keys, again).argmax()])[:2]
+            raise ValueError(
+                f"There are several rows for {self.describe(np.arange(self.given) == first)} and "
+                f"{self._row(int(second))}; {len(again)} in all repeat an earlier one. Look for a "
+                "bad merge, or pass the `market` that tells them apart. If each is an observation "
+                "of its own, pass repeats=True."
+            )
+        if absent != "forbidden":
+            self._add_absent_pairs(self.given - len(again), width)
+        is_added = np.arange(len(self.allowed)) >= self.given
+        if allowed is not None:
+            marks = self.column("allowed", allowed, as_mask, needed=False)
+            self.allowed = marks | (is_added & (not callable(allowed)))
+        if absent is None:
+            self.refuse("There is no row", is_added, _SAY_WHY)
+        if not self.allowed.any():
+            raise ValueError("`allowed` is False for every row.")
+        return len(again) > 0
+
+    def _add_absent_pairs(self, pairs: int, width: int) -> None:
+        # An origin or destination with no row at all in a market takes no part in that market.
+        market = self.places[0] if len(self.places) == 3 else np.zeros(self.given, np.int64)
+        origins, destinations = (
+            np.bincount(unique(market * np.int64(count) + side)[0] // count)
+            for side, count in zip(self.places[-2:], self.shape[-2:], strict=True)
+        )
+        if (missing := int(origins @ destinations) - pairs) == 0:
+            return
+        if math.prod(self.shape) * width > MOST_ENTRIES:
+            raise ValueError(
+                f"There is no row for {missing:,} pairs, which are too many to fill in with zeros. "
+                "Pass absent='forbidden' to leave them out of the model, and give a row to each "
+                "pair that could have had a flow."
+            )
+        present = np.zeros(self.shape, bool)
+        present[*self.places] = True
+        added = np.nonzero(
+            present.any(-1, keepdims=True) & present.any(-2, keepdims=True) & ~present
+        )
+        self.places = [np.concatenate(both) for both in zip(self.places, added, strict=True)]
+        self.allowed = np.ones(self.given + missing, bool)
+
+    def column(
+        self, name: str, source: Any, convert: Callable | None = None, needed: bool = True
+    ) -> np.ndarray:
+        """A value for each row. Unless it is `needed`, a pair without a row gets zero."""
+        convert = convert or (lambda _, values: as_array(values))
+        filled: Any = self.allowed if callable(source) else slice(self.given)
         if callable(source):
-            self._check_comparable(name)
             *market, origin, destination = (
-                labels[index] for labels, index in zip(self.labels, cells, strict=True)
+                own[place[filled]] for own, place in zip(self.labels, self.places, strict=True)
             )
-            source = source(origin, destination, *market)
-        values = self.column(name, convert(name, source), len(cells[0]))
+            values = _sized(name, convert(name, source(origin, destination, *market)), len(origin))
+        else:
+            values = _sized(name, convert(name, self._align(name, source, "rows")), self.given)
+        if len(values) == len(self.allowed):
+            return values
+        if needed and not callable(source):
+            self.refuse(
+                f"With absent='zero', `{name}` needs a value",
+                np.arange(len(self.allowed)) >= self.given,
+                "That pair has no row: give a function of the labels, or add rows of zero.",
+            )
+        whole = np.zeros(len(self.allowed), values.dtype)
+        whole[filled] = values
+        return whole
+
+    def numbers(self, name: str, source: Any, needed: bool = True) -> np.ndarray:
+        return self._finite(name, self.column(name, source, _as_numbers_or_text, needed))
+
+    def _finite(self, name: str, values: np.ndarray) -> np.ndarray:
+        if values.dtype == object:
+            values, given = np.array([*map(_as_float, values)], float), values
+            if (bad := self.allowed & np.isnan(values)).any():
+                self.refuse(f"`{name}` must be a number, but is {given[bad.argmax()]!r}", bad)
+        self.refuse(f"`{name}` is NaN or infinite", ~np.isfinite(values))
+        return values
+
+    def sizes(self, name: str, source: Any, needed: bool = True) -> np.ndarray:
+        values = self.numbers(name, source, needed)
+        self.refuse(f"`{name}` is negative", values < 0)
+        return values
+
+    def codes(self, name: str, source: Any) -> Coded:
+        """Of the allowed rows. A tuple of sources stands for their combinations."""
+        if isinstance(source, tuple) and _are_sources(source):
+            parts = [self.codes(name, part) for part in source]
+            codes = reduce(crossed, [own for _, own in parts])
+            some = np.zeros(codes.max() + 1, int)
+            some[codes] = np.arange(len(codes))
+            labels = zip(*(labels[own[some]].tolist() for labels, own in parts), strict=True)
+            return np.fromiter(labels, object), codes
+        return self._coded(name, self.column(name, source))
+
+    def _coded(self, name: str, values: np.ndarray) -> Coded:
+        return as_codes(
+            name, values[self.allowed], lambda at: f" for {self.describe(self.spread(at))}"
+        )
+
+    def groupings(self, name: str, sources: Any) -> dict[str, Coded]:
+        """One source of labels, a list of them, or a dictionary or frame that names them."""
+        if sources is None or (isinstance(sources, list | tuple) and not sources):
+            return {}
+        named = _named(sources)
+        if named is None:
+            several = isinstance(sources, list | tuple) and _are_sources(sources)
+            named = (
+                {f"{name}[{k}]": own for k, own in enumerate(sources)}
+                if several
+                else {name: sources}
+            )
+        return {str(key): self.codes(str(key), source) for key, source in named.items()}
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """What the allowed rows hold, with zero for the others."""
+        whole = np.zeros(len(self.allowed), values.dtype)
+        whole[self.allowed] = values
+        return whole
+
+    def features(self, sources: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
+        """With a dummy for each category but the first in place of categories or words."""
+        columns = {}
+        for key, source in sources.items():
+            name = f"features[{key!r}]"
+            series: Any = as_frame(source)
+            is_declared = series is not None and is_categorical(series.dtype)
+            values = self.column(name, source, None if is_declared else _as_numbers_or_text)
+            if not is_declared and not _are_words(values, self.allowed):
+                columns[key] = self._finite(name, values)
+                continue
+            labels, codes = self._coded(name, values)
+            present = {label: code for code, label in enumerate(labels.tolist())}
+            # Categories sort in the order in which they were declared.
+            order = series.drop_nulls().unique().sort().to_list() if is_declared else present
+            for label in [label for label in order if label in present][1:]:
+                columns[f"{key}[{label}]"] = self.spread(codes == present[label])
+        if not columns:
+            raise ValueError("`features` is empty, or has only one category: give at least one.")
+        return columns
+
+    def table(self, values: np.ndarray) -> np.ndarray:
+        """The dense table, whose axes are market, origin and destination."""
         table = np.zeros(self.shape, values.dtype)
-        table[cells] = values
+        table[*self.places] = values
         return table
 
-    def _check_comparable(self, name: str) -> None:
-        """A function would find 7 unequal to "7"."""
-        origins, destinations = (labels.tolist() for labels in self.labels[-2:])
-        if not set(origins) & set(destinations) and {*map(_text, origins)} & {
-            *map(_text, destinations)
-        }:
-            raise ValueError(
-                f"`origin` holds labels such as {origins[0]!r} and `destination` such as "
-                f"{destinations[0]!r}, which `{name}` could not compare. Give them one type."
-            )
 
-
-def _text(label: Any) -> str:
-    return str(label).removesuffix(".0")
-
-
-class Pivoted(NamedTuple):
-    features: dict[str, np.ndarray]
-    plan: np.ndarray
-    allowed: np.ndarray
-    clusters: np.ndarray | None
-    origins: Labels
-    destinations: Labels
-    markets: Labels | None
-
-
-def _feature_columns(features: Any, align: Aligner) -> dict[str, Any]:
-    """The columns or functions by name, with dummies in place of each categorical column."""
-    frame = (
-        None
-        if isinstance(features, Mapping)
-        else as_frame(align("features", features, "rows features"))
-    )
-    if hasattr(frame, "columns"):
-        features = {column.name: column for column in frame.iter_columns()}  # pyright: ignore[reportAttributeAccessIssue, reportOptionalMemberAccess]
-    elif isinstance(features, Mapping):
-        features = {key: align(f"features[{key!r}]", own, "rows") for key, own in features.items()}
-    else:
+def named_sources(features: Any) -> dict[Any, Any]:
+    if (named := _named(features)) is None:
         raise TypeError("`features` must map distinct names to columns, as a dictionary does.")
-    columns = {}
-    for key, values in features.items():
-        column: Any = as_frame(values)
-        if column is None or not is_categorical(column.dtype):
-            columns[key] = values
-            continue
-        labels, codes = as_codes(f"features[{key!r}]", column.to_list())
-        present = {label: code for code, label in enumerate(labels)}
-        # Categories sort in the order in which they were declared.
-        ordered = column.unique().sort().to_list()
-        columns |= {f"{key}[{label}]": codes == present[label] for label in ordered[1:]}
-    return columns
+    return named
 
 
-def pivot(
-    origin: Any,
-    destination: Any,
-    market: Any,
-    amount: Any,
-    features: Any,
-    allowed: Any,
-    clusters: Any,
-    absent: str | None,
-) -> Pivoted:
-    """The features, plan, allowed cells and cluster codes for `Flows.from_table`."""
-    if absent not in (None, "zero", "forbidden"):
-        raise ValueError(f"`absent` must be 'zero' or 'forbidden', not {absent!r}.")
-    align = Aligner()
-    columns = {"origin": origin, "destination": destination, "market": market, "amount": amount}
-    columns |= {"allowed": allowed, "clusters": clusters}
-    origin, destination, market, amount, allowed, clusters = (
-        align(name, column, "rows") for name, column in columns.items()
+def _named(sources: Any) -> dict[Any, Any] | None:
+    if isinstance(sources, Mapping):
+        return dict(sources)
+    frame: Any = as_frame(sources)
+    return (
+        {c.name: c.to_native() for c in frame.iter_columns()} if hasattr(frame, "columns") else None
     )
-    features = _feature_columns(features, align)
-    sources = {f"features[{name!r}]": source for name, source in features.items()}
-    placement = _Placement(origin, destination, market)
-    if math.prod(placement.shape) * (2 + len(features)) > _MOST_ENTRIES:
-        raise ValueError(
-            f"The labels span dense tables of shape {placement.shape}, which are too large. If "
-            "markets share no members, number the origins and destinations afresh in each."
-        )
-    repeats = np.zeros(placement.shape, np.int32)
-    np.add.at(repeats, placement.rows, 1)
-    if repeats.max() > 1:
-        raise ValueError(
-            f"There are several rows for {placement.describe(repeats > 1)}. Sum them, or pass the "
-            "`market` that tells them apart."
-        )
-    present = repeats > 0
-    permitted = _permitted_cells(placement, present, allowed, absent)
-
-    def numbers(name: str, source: Any, needed: np.ndarray) -> np.ndarray:
-        table = placement.spread(name, source, as_numbers, permitted)
-        if (bad := needed & ~np.isfinite(table)).any():
-            raise ValueError(f"`{name}` is NaN or infinite for {placement.describe(bad)}.")
-        return table
-
-    plan = numbers("amount", amount, permitted)
-    if (bad := permitted & (plan < 0)).any():
-        raise ValueError(f"`amount` is negative for {placement.describe(bad)}.")
-    for name, source in (sources | {"clusters": clusters}).items():
-        if source is not None and not callable(source) and (permitted & ~present).any():
-            raise ValueError(
-                f"With absent='zero', `{name}` needs a value for "
-                f"{placement.describe(permitted & ~present)}, which has no row. Give it as a "
-                "function of the labels, or add rows with an amount of zero."
-            )
-    tables = [numbers(name, source, permitted) for name, source in sources.items()]
-    if clusters is not None:
-        clusters = placement.spread(
-            "clusters", clusters, lambda *named: as_codes(*named)[1], permitted
-        )
-    *markets, origins, destinations = (Labels(labels.tolist()) for labels in placement.labels)
-    named = dict(zip(features, tables, strict=True))
-    return Pivoted(named, plan, permitted, clusters, origins, destinations, *markets or [None])
 
 
-def _permitted_cells(
-    placement: _Placement, present: np.ndarray, allowed: Any, absent: str | None
-) -> np.ndarray:
-    # An origin or destination with no row at all in a market takes no part in that market.
-    permitted = present.max(axis=-1, keepdims=True) & present.max(axis=-2, keepdims=True)
-    if allowed is not None:
-        unknown = False if callable(allowed) else ~present
-        permitted &= placement.spread("allowed", allowed, as_mask, permitted) | unknown
-    if absent is None and (permitted & ~present).any():
-        raise ValueError(
-            f"There is no row for {placement.describe(permitted & ~present)}. Pass absent='zero' "
-            "if nothing moved there, or absent='forbidden' if such pairs lie outside the model or "
-            "were not recorded: the two give different estimates."
-        )
-    return permitted if absent == "zero" else permitted & present
+def _are_sources(items: list | tuple) -> bool:
+    return callable(first := items[0]) or isinstance(first, tuple) or np.ndim(first) > 0
+
+
+def _sized(name: str, values: Any, length: int) -> np.ndarray:
+    if (values := as_array(values)).shape != (length,):
+        raise ValueError(f"`{name}` has shape {values.shape}, but needs {(length,)}.")
+    return values
+
+
+def _as_numbers_or_text(name: str, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(as_numbers(name, values))
+    except (TypeError, ValueError):
+        if not any(isinstance(value, str) for value in np.ravel(as_array(values))):
+            raise
+        return as_array(values).astype(object)
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _are_words(values: np.ndarray, among: np.ndarray) -> bool:
+    """A column of numbers with a misprint in it is no column of categories."""
+    if values.dtype != object:
+        return False
+    texts = (str(value).replace(",", "").strip(" %$") for value in set(values[among].tolist()))
+    return all(math.isnan(_as_float(text)) for text in texts)

@@ -24,6 +24,7 @@ from jaxgap._solvers.layouts.grid import Grid
 _STRAY = 1e-3
 
 Kind = Literal["counts", "amounts"]
+Variance = Literal["jackknife", "sandwich"]
 # An axis of the cells; or each cell's label, from zero, with the number of labels.
 Effect = int | tuple[Int[Array, "*cells"], int]
 
@@ -46,6 +47,17 @@ class Embedded(NamedTuple):
     y_shares: Float[Array, " m"]
 
 
+class Records(NamedTuple):
+    """How the amounts in the cells derive from the rows of the data."""
+
+    # Added to the logarithm of each cell's fitted amount, whatever epsilon is.
+    offsets: Cells | None = None
+    # What each row's amount was multiplied by. The offsets include the logarithm.
+    weights: Cells | float = 1.0
+    # How many cells hold the same row.
+    copies: Cells | float = 1.0
+
+
 class AbstractObservation(eqx.Module):
     """A decision that was seen: an amount in each of some cells, out of a feasible set.
 
@@ -57,7 +69,9 @@ class AbstractObservation(eqx.Module):
         allowed: False for cells that lie outside the model. None allows all.
         kind: How the amounts arose, which decides their standard errors: `"counts"` of independent
             individuals, or `"amounts"` such as money.
-        clusters: An integer label for each cell. Cells that share one may have correlated errors.
+        clusters: An integer label for each cell, or a tuple of such arrays. Cells that share a
+            label may have correlated errors.
+        variance: `"sandwich"` for standard errors with no correction for leverage.
 
     Examples:
         Each person picks the cheapest of some options, so only the rows' sums are fixed:
@@ -124,9 +138,13 @@ class AbstractObservation(eqx.Module):
         live, allowed = layout_of(self).has_mass(self.amounts()), self.option("allowed")
         return live if allowed is None else live & allowed
 
-    def option(self, name: Literal["allowed", "kind", "clusters"]) -> Any:
+    def option(self, name: Literal["allowed", "kind", "clusters", "variance"]) -> Any:
         """One of the attributes that a subclass may leave out."""
         return getattr(self, name, None)
+
+    def records(self) -> Records:
+        """Any offsets, weights and copies, which matter only with `epsilon > 0`."""
+        return Records()
 
     def mass(self) -> Float[Array, ""]:
         """The total amount, by which the observation weighs in a pool. It may be zero."""
@@ -244,6 +262,17 @@ def layout_of(observed: AbstractObservation) -> AbstractLayout:
     ]
     labels = tuple(jnp.broadcast_to(jnp.asarray(own, "int32"), shape) for own, _ in pairs)
     return CellList(labels=labels, counts=tuple(int(count) for _, count in pairs))
+
+
+def with_offsets(costs: Cells, offsets: Cells | None, epsilon: Array) -> Cells:
+    return costs if offsets is None else costs - epsilon * offsets
+
+
+def check_sampling(kind: Any, variance: Any) -> None:
+    if kind not in (None, "counts", "amounts"):
+        raise ValueError(f"`kind` must be 'counts' or 'amounts', not {kind!r}.")
+    if variance not in (None, "jackknife", "sandwich"):
+        raise ValueError(f"`variance` must be 'jackknife' or 'sandwich', not {variance!r}.")
 
 
 def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check:

@@ -1,14 +1,14 @@
 """Observed tables of mass, and those between two clouds of points."""
 
+import math
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgap._core.inputs import as_floats, as_mask, broadcast_batch, is_traced
+from jaxgap._core.inputs import as_floats, as_mask, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.precision import Remainder
 from jaxgap._core.status import Check, Status
@@ -16,28 +16,29 @@ from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._costs.clouds import check_resolution
 from jaxgap._costs.distance import Partners
-from jaxgap._data.long_table import as_codes
-from jaxgap._data.observation import Kind, check_cells
+from jaxgap._data.codes import as_clusters
+from jaxgap._data.observation import Kind, check_cells, check_sampling
 from jaxgap._data.points import AbstractPoints, read_sides
 from jaxgap._data.transport import AbstractTransport
 
 CELLS = "origins destinations"
 # In place of a plan, for a table that is only to be priced.
 UNOBSERVED = object()
+# One label a cell, or one in each of several ways.
+Clusters = Int[Array, "*cells"] | tuple[Int[Array, "*cells"], ...] | None
 
 
 class AbstractTable(AbstractTransport):
     """What `Coupling` and `Flows` share."""
 
     plan: eqx.AbstractVar[Float[Array, "*batch n m"]]
-    clusters: eqx.AbstractVar[Int[Array, "*batch n m"] | None]
+    clusters: eqx.AbstractVar[Clusters]
     kind: eqx.AbstractVar[Kind | None]
     origins: eqx.AbstractVar[Labels | None]
     destinations: eqx.AbstractVar[Labels | None]
 
     def __check_init__(self) -> None:
-        if self.kind not in (None, "counts", "amounts"):
-            raise ValueError(f"`kind` must be 'counts' or 'amounts', not {self.kind!r}.")
+        check_sampling(self.kind, self.option("variance"))
         if 0 in self.plan.shape[-2:]:
             raise ValueError(f"`plan` has shape {self.plan.shape}, but needs a row and a column.")
 
@@ -57,6 +58,19 @@ class AbstractTable(AbstractTransport):
 
     def unlabelled(self) -> Self:
         return replace(self, origins=None, destinations=None)
+
+    def rows(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Which of the flattened cells are rows of the long form, and their labels by column."""
+        shape = self.plan.shape
+        places = np.flatnonzero(np.ones(shape, bool) if self.allowed is None else self.allowed)
+        count = math.prod(self.batch_shape)
+        market, origin, destination = np.unravel_index(places, (count, *shape[-2:]))
+        markets = label_array(self.aligner().labels("markets"), count)
+        columns = {"market": markets[market]} if self.batch_shape else {}
+        return places, columns | {
+            "origin": label_array(self.origins, shape[-2])[origin],
+            "destination": label_array(self.destinations, shape[-1])[destination],
+        }
 
     def check_amounts(self) -> list[Check]:
         amounts = self.amounts()
@@ -91,7 +105,7 @@ class Coupling(AbstractTable, AbstractPoints):
     y: Float[Array, "*batch m e"]
     plan: Float[Array, "*batch n m"]
     allowed: Bool[Array, "*batch n m"] | None
-    clusters: Int[Array, "*batch n m"] | None
+    clusters: Clusters
     remainders: tuple[Remainder | None, Remainder | None] = eqx.field(repr=False)
     kind: Kind | None = eqx.field(static=True)
     coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
@@ -119,6 +133,9 @@ class Coupling(AbstractTable, AbstractPoints):
         self.x, self.y, self.remainders = x.points, y.points, (x.remainder, y.remainder)
         self.kind, self.origins, self.destinations = kind, *map(align.labels, CELLS.split())
 
+    def in_full(self) -> Self:
+        raise TypeError("The costs of points are known only up to effects. Fit `Flows` for these.")
+
     def partners(self) -> Partners:
         def heaviest(amounts: Array) -> Array:
             # A point without mass stands in for the first that has some.
@@ -140,18 +157,13 @@ def read_cells(
     align: Aligner, plan: Any, allowed: Any, clusters: Any
 ) -> dict[str, tuple[Any, str]]:
     """The arguments that every table has, as `broadcast_batch` takes them."""
+    plan = None if plan is UNOBSERVED else as_floats("plan", align("plan", plan, CELLS))
     return {
-        "plan": (
-            None if plan is UNOBSERVED else as_floats("plan", align("plan", plan, CELLS)),
-            CELLS,
-        ),
+        "plan": (plan, CELLS),
         "allowed": (as_mask("allowed", align("allowed", allowed, CELLS)), CELLS),
-        "clusters": (as_clusters(align("clusters", clusters, CELLS)), CELLS),
+        "clusters": (as_clusters(align, clusters, CELLS, np.ndim(plan)), CELLS),
     }
 
 
-def as_clusters(labels: Any) -> Int[Array, "..."] | None:
-    """Labels of any type as integers."""
-    if labels is None or (isinstance(labels, jax.Array) and is_traced(labels)):
-        return labels
-    return jnp.asarray(as_codes("clusters", labels)[1].astype(np.int32))
+def label_array(labels: Labels | None, count: int) -> np.ndarray:
+    return np.arange(count) if labels is None else np.fromiter(labels, object)

@@ -87,6 +87,15 @@ class AbstractFeatures(eqx.Module):
         gram = self.each(lambda feature: self.total(weights * feature))
         return (gram + gram.T) / 2
 
+    def quadratic(self, matrix: Float[Array, "p p"]) -> Cells:
+        """Each cell's features on both sides of the matrix."""
+
+        def add(k: Array, total: Cells) -> Cells:
+            unit = jax.nn.one_hot(k, len(matrix), dtype=matrix.dtype)
+            return total + self.dot(unit) * self.dot(matrix[k])
+
+        return lax.fori_loop(0, len(matrix), add, jnp.zeros(self.cells.shape, matrix.dtype))
+
     def squares(self, weights: Cells) -> Vector:
         """The diagonal of `gram`, if there were no effects."""
         return self.as_given().each(lambda feature: jnp.sum(weights * feature**2))
@@ -144,6 +153,9 @@ class Stored(AbstractFeatures):
 
     def each(self, measure: Callable[[Cells], Any]) -> Any:
         return jax.vmap(measure, out_axes=-1)(self._rest())
+
+    def quadratic(self, matrix: Float[Array, "p p"]) -> Cells:
+        return jnp.sum(self._rest() * contract("pq,q...->p...", matrix, self._rest()), axis=0)
 
     def gram(self, weights: Cells) -> Float[Array, "p p"]:
         # Fused with the reshape, the table would be made by a division for every entry.

@@ -150,7 +150,7 @@ def _design(task: Task, penalty: Penalty, controls: Controls) -> NewtonFit | Des
     if task.ambiguity is None and controls.optimizer is None and controls.batch_size is None:
         return stage
     # Nothing helps where the plain fit has no estimate, and that fit can say why.
-    return prepare_descent(task, stage.solve(stage.start, penalty, Controls())[1])
+    return prepare_descent(task, stage.refusing().solve(stage.start, penalty, Controls())[1])
 
 
 def fit_path(

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgap._core.numerics import divide
+from jaxgap._core.loops import while_loop
+from jaxgap._core.numerics import divide, product
 from jaxgap._core.spectra import ROUNDINGS, spectrum
 from jaxgap._fit.features import AbstractFeatures
 from jaxgap._fit.likelihood import Cells
@@ -31,7 +32,11 @@ class Gram(NamedTuple):
 
     def collinear(self, among: Bool[Array, " p"] | bool = True) -> Bool[Array, " p"]:
         """Those of the chosen features, additive ones apart, that others can stand in for."""
-        gram, among = self.matrix, among & ~self.additive()
+        return jnp.sum(self._null_space(among & ~self.additive()) ** 2, axis=1) > _INVOLVED
+
+    def _null_space(self, among: Bool[Array, " p"]) -> Float[Array, "p p"]:
+        """Orthonormal columns, and columns of zeros."""
+        gram = self.matrix
         rounding = ROUNDINGS * jnp.finfo(gram.dtype).eps
         # In these units a combination whose square is below `rounding` is nothing but noise.
         # Without noise the matrix holds correlations.
@@ -39,10 +44,23 @@ class Gram(NamedTuple):
         scaled = divide(divide(gram, sizes[:, None]), sizes[None])
         apart = jnp.eye(len(gram), dtype=gram.dtype)
         values, vectors = spectrum(jnp.where(among[:, None] & among[None], scaled, apart))
-        return among & (jnp.sum(vectors**2, axis=1, where=(values <= rounding)[None]) > _INVOLVED)
+        return jnp.where(among[:, None] & (values <= rounding)[None], vectors, 0)
 
     def unidentified(self, among: Bool[Array, " p"] | bool = True) -> Bool[Array, " p"]:
         return (among & self.additive()) | self.collinear(among)
+
+    def redundant(self, among: Bool[Array, " p"]) -> Bool[Array, " p"]:
+        """As few of the chosen features as must be held still for the others to be identified."""
+
+        def hold_one(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            held, null = state
+            pivot = jnp.argmax(jnp.sum(null**2, axis=1))
+            row = null[pivot] / jnp.linalg.norm(null[pivot])
+            return held.at[pivot].set(True), null - jnp.outer(product(null, row), row)
+
+        start = among & self.additive(), self._null_space(among & ~self.additive())
+        # The squares sum to the dimension that is left.
+        return while_loop(lambda state: jnp.sum(state[1] ** 2) > 0.5, hold_one, start)[0]
 
 
 def even_weights(features: AbstractFeatures) -> Cells:

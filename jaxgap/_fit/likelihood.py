@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.numerics import divide
-from jaxgap._data.observation import AbstractObservation, layout_of
+from jaxgap._data.observation import AbstractObservation, layout_of, with_offsets
 from jaxgap._solvers.layouts.base import AbstractLayout, Fitted, divergence
 from jaxgap._solvers.layouts.cell_list import CellList
 
@@ -64,6 +64,7 @@ class Poisson(AbstractLikelihood):
     layout: AbstractLayout
     cells: Bool[Array, "g *cells"]
     seen: Cells
+    offsets: Cells | None
 
     is_pairwise: ClassVar = False
 
@@ -72,7 +73,7 @@ class Poisson(AbstractLikelihood):
         def of_one(one: AbstractObservation, usable: Array) -> Self:
             cells = one.open_cells() & usable
             amounts = jnp.where(cells, one.amounts(), 0)
-            return cls(layout_of(one), cells, divide(amounts, amounts.sum()))
+            return cls(layout_of(one), cells, divide(amounts, amounts.sum()), one.records().offsets)
 
         return jax.vmap(of_one)(observed, usable)
 
@@ -81,7 +82,7 @@ class Poisson(AbstractLikelihood):
         return costs
 
     def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
-        costs = jnp.where(self.cells, costs, jnp.inf)
+        costs = jnp.where(self.cells, with_offsets(costs, self.offsets, epsilon), jnp.inf)
         fit = Partial(type(self.layout).fit, epsilon=epsilon)
         return map_problems(fit, (self.layout, costs, self.seen.astype(costs.dtype)), 1)
 

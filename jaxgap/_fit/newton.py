@@ -66,6 +66,13 @@ class Regression(eqx.Module):
         shares = by_observation(self.shares, logits)
         return shares * slopes, shares * curvatures
 
+    def on(self, cells: Bool[Array, "g *cells"]) -> "Regression":
+        """Without some empty cells."""
+        parts = {
+            name: replace(getattr(self, name), cells=cells) for name in ("likelihood", "features")
+        }
+        return replace(self, **parts)
+
     @property
     def is_dense(self) -> bool:
         """Whether there are so few parameters that their Hessian is worth forming."""

@@ -1,16 +1,17 @@
 """Fit a linear cost under a smooth loss by Newton's method."""
 
 from functools import partial
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxgap._core.batching import map_problems
-from jaxgap._core.loops import eager_cond, eager_while
+from jaxgap._core.loops import cond, eager_cond, eager_while
 from jaxgap._core.status import Check, Status, nan_unless_ok
 from jaxgap._core.trees import replace
+from jaxgap._data.observation import Variance
 from jaxgap._fit.design import (
     Design,
     chance_slope,
@@ -22,9 +23,10 @@ from jaxgap._fit.design import (
 from jaxgap._fit.features import features_of
 from jaxgap._fit.newton import Iterate, Regression, advance
 from jaxgap._fit.result import Fit
-from jaxgap._fit.separation import hidden_without
+from jaxgap._fit.sample import Sample
+from jaxgap._fit.separation import Kept, fillable, gram_on, kept_by, surely_drained
 from jaxgap._fit.task import Controls, Penalty, Task
-from jaxgap._fit.variance import MOST_PARAMETERS, estimate_errors, sampling_is_known
+from jaxgap._fit.variance import MOST_PARAMETERS, estimate_variance, sampling_is_known
 from jaxgap._fit.vectors import from_vector, slopes_to_vector, to_vector, vector_names
 from jaxgap._losses.entropic_gap import check_costs
 from jaxgap._losses.transport_gap import pooled_status
@@ -37,8 +39,8 @@ from jaxgap._solvers.transport.entropic import check_convergence
 MOST_CELLS = 2**27
 # Up to here steps are cheap, and a search from zero best shows which parameter runs away.
 _FEW_CELLS = 2**15
-# A search is resumed at most this often, after cells that it drained have proved to be outliers.
-_MOST_RESUMED = 16
+# A search is resumed at most this often, after cells that it drained have been dropped or cleared.
+_MOST_RESUMED = 32
 # Of very many parameters, those that run away at this share of the fastest's pace are named.
 _PACE = 0.05
 
@@ -74,29 +76,51 @@ class NewtonFit(eqx.Module):
     lower: Vector
     upper: Vector
     obstacles: list[Check]
+    # The open cells, of which the margins may have emptied some.
+    cells: Bool[Array, "g *cells"]
+    batch_shape: tuple[int, ...] = eqx.field(static=True)
+    # Whether separated cells are dropped. Otherwise they are a failure.
+    drops: bool = eqx.field(static=True)
+    variance: Variance | None = eqx.field(static=True)
 
     def solve(
         self, start: Iterate, penalty: Penalty, controls: Controls
     ) -> tuple[Fit, list[Check], Iterate]:
         """The fit, its checks, and where a similar fit might start. Never raises on values."""
         max_steps = check_max_steps(controls.max_steps)
-        term, run, checks = _begin(self, start, penalty, max_steps)
+        begin = partial(_begin, self, start, penalty, max_steps)
+        begun, may_lose = begin(False)
+        if self.drops:
+            begun = eager_cond(may_lose, lambda: begin(True)[0], lambda: begun)
+        term, first, checks = begun
 
-        def search(state: tuple) -> tuple:
-            steps = partial(advance, self.regression, term)
-            run = run_in_stretches(steps, state[0], max_steps, controls.progress)
-            run, suspect = _with_flat_cells(self.regression, term, run)
-            examined = eager_cond(
-                suspect, lambda: _examine(self, term, run), lambda: (run, state[1])
-            )
-            return *examined, state[2] + 1
+        def search(now: _Search) -> _Search:
+            regression, held = self.regression.on(now.kept.cells), now.kept.term
+            steps = partial(advance, regression, held)
+            run = run_in_stretches(steps, now.run, max_steps, controls.progress)
+            run, suspect = _with_flat_cells(regression, held, run)
+            now = now._replace(run=run, count=now.count + 1)
+            return eager_cond(suspect, lambda: _examine(self, term, now), lambda: now)
 
-        def goes_on(state: tuple) -> Array:
-            return _goes_on(state[0].finished, state[0].steps, state[2], max_steps)
+        def goes_on(now: _Search) -> Array:
+            return _goes_on(now.run.finished, now.run.steps, now.count, max_steps)
 
-        run, runaways, _ = eager_while(goes_on, search, (run, jnp.zeros(len(self.lower), bool), 0))
-        found, checks = _conclude(self, term, run, runaways, checks, penalty.is_absent())
-        return found, checks, run._replace(history=start.history)
+        last = eager_while(goes_on, search, first)
+        found, checks = _conclude(self, term, last, checks, penalty.is_absent())
+        end = last.run._replace(history=start.history)
+        # Under another penalty, the cells that were dropped may count.
+        return found, checks, eager_cond(last.count > 1, lambda: start, lambda: end)
+
+    def refusing(self) -> "NewtonFit":
+        """The same, with separation a failure."""
+        return replace(self, drops=False)
+
+
+class _Search(NamedTuple):
+    run: Iterate
+    kept: Kept
+    runaways: Bool[Array, " p"]
+    count: Array
 
 
 def _goes_on(finished: Array, steps: Array, searches: Array, max_steps: int) -> Array:
@@ -106,7 +130,7 @@ def _goes_on(finished: Array, steps: Array, searches: Array, max_steps: int) -> 
 @eqx.filter_jit
 def prepare_newton(task: Task, start: str) -> NewtonFit:
     """`start` is `"zero"`; `"guess"`, which suits no penalty; or `"given"`, the task's own cost."""
-    task, checks = task.pooled()
+    batch_shape, (task, checks) = task.observed.batch_shape, task.pooled()
     cost, observed, epsilon = task.cost, task.observed, jnp.asarray(task.epsilon)
     amounts, cells = jax.vmap(lambda one: (one.amounts(), one.open_cells()))(observed)
     if cells.size > MOST_CELLS:
@@ -125,11 +149,10 @@ def prepare_newton(task: Task, start: str) -> NewtonFit:
     point = to_vector(cost, cost.parameters) if start == "given" else origin
     costs = costs_at(point)
     likelihood = likelihood_of(task, observed, costs)
+    opened = likelihood.cells
     may_starve = observed.option("allowed") is not None or likelihood.layout.may_starve
     if may_starve and not likelihood.is_pairwise:
-        problems = likelihood.layout, likelihood.cells, likelihood.seen
-        fillable = map_problems(type(likelihood.layout).fillable, problems, 1)
-        likelihood = replace(likelihood, cells=fillable)
+        likelihood = replace(likelihood, cells=fillable(likelihood, opened))
     design, features = design_of(task, features_of(cost, observed, likelihood))
     assert features is not None
     checks = [check_bounds(lower, upper), *checks, jax.vmap(check_costs)(costs, amounts, cells)]
@@ -156,7 +179,11 @@ def prepare_newton(task: Task, start: str) -> NewtonFit:
     )
     first = Iterate.at(regression, point / units, logits, is_far=not observed.is_matching)
     checks.append(check_convergence(converged))
-    return NewtonFit(task, epsilon, design, regression, first, lower / units, upper / units, checks)
+    # Within bounds, a parameter cannot be held still for another to stand in for it.
+    drops = cost.cone == "free" and task.bounds is None
+    drops = drops and design.gram is not None and not observed.is_matching
+    problem = task, epsilon, design, regression, first, lower / units, upper / units
+    return NewtonFit(*problem, checks, opened, batch_shape, drops, observed.option("variance"))
 
 
 def _limits(task: Task) -> tuple[Vector, Vector]:
@@ -177,19 +204,29 @@ def _limits(task: Task) -> tuple[Vector, Vector]:
 
 @eqx.filter_jit
 def _begin(
-    stage: NewtonFit, start: Iterate, penalty: Penalty, max_steps: int
-) -> tuple[ProximalTerm, Iterate, list[Check]]:
+    stage: NewtonFit, start: Iterate, penalty: Penalty, max_steps: int, looks_closer: bool
+) -> tuple[tuple[ProximalTerm, _Search, list[Check]], Array]:
+    """Also whether to look closer: at which features went with the cells that the margins empty."""
     cost, units, epsilon = stage.task.cost, stage.regression.units, stage.epsilon
     l1, ridge = (slopes_to_vector(cost, part) / epsilon for part in penalty.like(cost.parameters))
     triangle_units = units if cost.cone == "semidefinite" else None
     term = ProximalTerm(stage.lower, stage.upper, l1 * units, ridge * units * units, triangle_units)
-    unpenalised = term.free() & (l1 == 0) & (ridge == 0)
-    checks = [
-        *stage.obstacles,
-        *penalty.checks(),
-        *stage.design.identification_checks(cost, unpenalised),
-    ]
-    return term, start.restarted(pooled_status(checks) != Status.OK, max_steps), checks
+    unpenalised, cells, gram = (
+        term.unpenalised(),
+        stage.regression.features.cells,
+        stage.design.gram,
+    )
+    kept = Kept(cells, jnp.zeros_like(unpenalised), term)
+    if looks_closer and gram is not None:
+        was_sound = ~gram_on(stage.regression.features, stage.cells).unidentified(unpenalised).any()
+        kept = kept_by(gram, cells, term, start.point, unpenalised & was_sound)
+    unidentified = stage.design.identification_checks(cost, unpenalised & ~kept.lost)
+    checks = [*stage.obstacles, *penalty.checks(), *unidentified]
+    run = start.restarted(pooled_status(checks) != Status.OK, max_steps)
+    first = _Search(run, kept, jnp.zeros_like(unpenalised), jnp.int32(0))
+    return (term, first, checks), (pooled_status(unidentified) != Status.OK) & (
+        cells != stage.cells
+    ).any()
 
 
 @eqx.filter_jit
@@ -210,16 +247,15 @@ def _with_flat_cells(
 
 
 @eqx.filter_jit
-def _examine(
-    stage: NewtonFit, term: ProximalTerm, run: Iterate
-) -> tuple[Iterate, Bool[Array, " p"]]:
-    """The parameters that run away. If there are none, the search goes on and looks closer."""
-    regression = stage.regression
+def _examine(stage: NewtonFit, term: ProximalTerm, now: _Search) -> _Search:
+    """Find what runs away, and drop its cells. If nothing does, go on and look closer."""
+    regression, run, kept = stage.regression, now.run, now.kept
     if stage.design.gram is None:
         pace = jnp.abs(run.point - regression.origin) * jnp.sqrt(regression.squares)
         runaways = ~(pace < _PACE * pace.max())
     else:
-        runaways = hidden_without(regression.features, run.drained, term.unpenalised())
+        gram = gram_on(regression.features, kept.cells & ~run.drained)
+        runaways = gram.unidentified(kept.term.unpenalised())
     following = run._replace(
         drained=jnp.zeros_like(run.drained),
         tolerance=run.tolerance / 10,
@@ -227,21 +263,33 @@ def _examine(
         finished=run.converged | runaways.any(),
     )
     # A singular Hessian proves no separation, only that the estimate cannot be trusted.
-    return following, runaways & ~run.converged
+    judged = now._replace(run=following, runaways=runaways & ~run.converged)
+
+    def drop() -> _Search:
+        cells = kept.cells & ~surely_drained(run.drained, run.change)
+        cells = fillable(regression.likelihood, cells)
+        gram = gram_on(regression.features, cells)
+        fresh = run.restarted(jnp.array(False), len(run.history))._replace(
+            logits=jnp.where(cells, run.logits, -jnp.inf), steps=run.steps, history=run.history
+        )
+        return now._replace(
+            run=fresh, kept=kept_by(gram, cells, term, run.point, term.unpenalised())
+        )
+
+    return cond(judged.runaways.any(), drop, lambda: judged) if stage.drops else judged
 
 
 @eqx.filter_jit
 def _conclude(
-    stage: NewtonFit,
-    term: ProximalTerm,
-    run: Iterate,
-    runaways: Array,
-    checks: list[Check],
-    bare: bool,
+    stage: NewtonFit, term: ProximalTerm, last: _Search, checks: list[Check], bare: bool
 ) -> tuple[Fit, list[Check]]:
-    task, design, regression = stage.task, stage.design, stage.regression
-    cost, details = task.cost, {"steps": run.steps, "residual": run.residual}
-    unfinished = ~run.converged | ~jnp.isfinite(run.value)
+    task, design, run, (cells, lost, held) = stage.task, stage.design, last.run, last.kept
+    cost, observed, regression = task.cost, task.observed, stage.regression.on(cells)
+    runaways = last.runaways | (lost & jnp.all(lost | ~term.free()))
+    unfinished, details = (
+        ~run.converged | ~jnp.isfinite(run.value),
+        {"steps": run.steps, "residual": run.residual},
+    )
     checks = [
         *checks,
         Check(runaways.any(), Status.UNBOUNDED, _SEPARATED, {}, vector_names(cost), runaways),
@@ -250,31 +298,47 @@ def _conclude(
     if not bare:
         # Among these, an L1 penalty could share out weight in more than one way.
         pressing = (run.point != 0) | (jnp.abs(run.gradient) >= 0.999 * term.l1)
-        checks += design.identification_checks(cost, term.free() & (term.ridge == 0) & pressing)
-    status, errors = pooled_status(checks), None
-    if bare and sampling_is_known(task.observed) and len(run.point) <= MOST_PARAMETERS:
-        # The last step was too short to change the effects.
+        checks += design.identification_checks(cost, held.free() & (term.ridge == 0) & pressing)
+    status, sampling, covariance = pooled_status(checks), None, None
+    if bare and sampling_is_known(observed) and len(run.point) <= MOST_PARAMETERS:
         effects = run.effects if regression.is_dense else None
-        errors, failures = estimate_errors(
-            regression, run.logits, effects, task.observed, term.free()
+        sampling, failures = estimate_variance(
+            regression, run.logits, effects, observed, held.free(), stage.variance
         )
-        errors = nan_unless_ok(errors, jnp.maximum(status, pooled_status(failures)))
+        sampling = jax.tree.map(
+            partial(nan_unless_ok, status=pooled_status(checks + failures)), sampling
+        )
+        covariance = jnp.where(lost[:, None] | lost[None], jnp.nan, sampling.covariance)
+        entries = from_vector(cost, jnp.arange(len(lost))).ravel()
+        covariance = covariance[entries[:, None], entries[None]]
+
+    def as_model(vector: Vector) -> Any:
+        return cost.with_parameters(from_vector(cost, jnp.where(lost, jnp.nan, vector)))
+
     # Only an unfinished search leaves numbers that mean anything.
     meaningful = (status == Status.OK) | (status == Status.NOT_CONVERGED)
     estimate = jnp.where(meaningful, run.point * regression.units, jnp.nan)
-    unidentified = design.unidentified
+    unidentified, sample = design.unidentified, None
     if design.gram is not None and task.normalization != "chance":
         unidentified = from_vector(cost, design.gram.unidentified(term.free()))
+    if not observed.is_matching:
+        spread = None if sampling is None else sampling.covariance
+        sample = Sample.of(observed, stage.batch_shape, cells, from_vector(cost, estimate), spread)
     found = Fit(
-        cost=cost.with_parameters(from_vector(cost, estimate)),
+        cost=as_model(estimate),
         loss=nan_unless_ok(stage.epsilon * run.value, status),
         status=status,
         history=stage.epsilon * run.history,
         steps=run.steps,
-        standard_errors=None if errors is None else cost.with_parameters(from_vector(cost, errors)),
-        unidentified=unidentified,
+        standard_errors=None if sampling is None else as_model(sampling.errors),
+        unidentified=unidentified & ~from_vector(cost, lost),
         names=cost.parameter_names(),
         loss_name=task.loss,
         suboptimality=nan_unless_ok(stage.epsilon * run.residual**2, status),
+        epsilon=stage.epsilon,
+        covariance=covariance,
+        degrees_of_freedom=None if sampling is None else sampling.freedom,
+        separated=from_vector(cost, lost),
+        sample=sample,
     )
     return found, checks

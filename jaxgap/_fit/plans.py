@@ -10,15 +10,17 @@ from jaxtyping import Array
 from jaxgap._core.batching import map_problems
 from jaxgap._core.broadcast import broadcast, over_axes
 from jaxgap._core.double_word import DoubleWord
-from jaxgap._core.inputs import as_floats, as_mask
-from jaxgap._core.labels import labels_of
+from jaxgap._core.inputs import as_floats, as_mask, batch_shape, broadcast_batch
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, nan_unless_ok, status_of
 from jaxgap._core.trees import quick_jit
 from jaxgap._costs.base import AbstractCost
+from jaxgap._costs.linear import LinearCost
+from jaxgap._data.flow_list import FlowList
 from jaxgap._data.flows import Flows
-from jaxgap._data.observation import AbstractObservation, layout_of
+from jaxgap._data.observation import AbstractObservation, layout_of, with_offsets
+from jaxgap._data.singles import by_market, mirrored
 from jaxgap._data.tables import CELLS, UNOBSERVED, Coupling
 from jaxgap._data.transport import AbstractTransport
 from jaxgap._losses.entropic_gap import check_costs
@@ -42,16 +44,62 @@ def predict_plan(
         raise ValueError("An observation holds both sides: leave out `y`.")
     places = x if is_observed else Flows(x, UNOBSERVED) if y is None else Coupling(x, y, UNOBSERVED)
     align = places.aligner()
-
-    def margin(name: str, weights: Any, axis: str) -> DoubleWord | None:
-        axes = f"markets {axis}" if len(labels_of(weights)) == 2 else axis
-        return as_margin(name, align(name, weights, axes))
-
-    a, b = margin("a", a, "origins"), margin("b", b, "destinations")
+    a = as_margin("a", by_market(align, "a", a, "origins"))
+    b = as_margin("b", by_market(align, "b", b, "destinations"))
     allowed = as_mask("allowed", align("allowed", allowed, CELLS))
     prices = read_prices(unmatched, align, ("origins", "destinations"))
     core = _observed_plans if is_observed else _plans
+    if isinstance(places, FlowList):
+        core = _listed_plans
+    elif isinstance(places, Flows) and places.sides is not None:
+        core = _couples
     return in_enough_precision(core, cost, places.unlabelled(), a, b, epsilon, allowed, prices)
+
+
+def _listed_plans(
+    cost: AbstractCost, listed: FlowList, a: Any, b: Any, epsilon: Any, allowed: Any, prices: Any
+) -> tuple[Array, list[Check]]:
+    """As dense tables. Under new margins, further effects keep the values that they had."""
+    present, checks = listed.allowed, []
+    is_as_seen = all(given is None for given in (a, b, allowed, prices))
+    if listed.is_plain and (epsilon is None or not is_as_seen):
+        whole = listed if prices is None else listed.in_full()
+        costs, plan = listed.table(whole.costs(cost)), listed.plan
+    else:
+        fitted, checks = _observed_plans(cost, listed, None, None, epsilon, None, None)
+        plan = listed.table(fitted / listed.records().weights)
+        if is_as_seen:
+            return plan, checks
+        if prices is not None:
+            raise ValueError("`unmatched` takes no table with `effects`, an `offset` or `weights`.")
+        costs, present = -epsilon * jnp.log(plan), plan > 0
+    dense = Flows(jnp.where(present, costs, jnp.nan)[..., None], plan, present)
+    plans, failures = _observed_plans(LinearCost([1]), dense, a, b, epsilon, allowed, prices)
+    return plans, checks + failures
+
+
+def _couples(
+    cost: AbstractCost, people: Flows, a: Any, b: Any, epsilon: Any, allowed: Any, prices: Any
+) -> tuple[Array, list[Check]]:
+    """`a` and `b` count everyone of each type. Those who are in no couple stay single."""
+    if prices is not None:
+        raise ValueError(
+            "In a table with `singles`, staying single costs nothing: drop `unmatched`."
+        )
+    (n, m), seen = (
+        people.sides or (0, 0),
+        jnp.where(jnp.asarray(people.allowed), people.plan, 0).sum(-1),
+    )
+    a, b = (
+        own if new is None else new.high
+        for own, new in zip(jnp.split(seen, [n], -1), (a, b), strict=True)
+    )
+    cells = jax.ShapeDtypeStruct((n, m), bool), "rows columns"
+    batch_shape(couples=cells, a=(a, "rows"), b=(b, "columns"), allowed=(allowed, "rows columns"))
+    everyone = DoubleWord(jnp.concatenate(broadcast_batch(a=(a, "rows"), b=(b, "columns")), -1))
+    allowed = None if allowed is None else mirrored(allowed, True)
+    plans, checks = _observed_plans(cost, people, everyone, everyone, epsilon, allowed, None)
+    return plans[..., :n, n:], checks
 
 
 def prices_for(cost: AbstractCost, given: Prices | None) -> Prices | None:
@@ -102,6 +150,7 @@ def _decision(
     )
     if epsilon is None:
         return nan_unless_ok(one.solve(costs), status_of(checks)), checks
+    costs = with_offsets(costs, one.records().offsets, epsilon)
     fitted = layout_of(one).fit(costs, divide(amounts, one.mass()).astype(costs.dtype), epsilon)
     checks += [check_epsilon(epsilon), check_convergence(fitted.converged)]
     return nan_unless_ok(one.mass() * jnp.exp(fitted.logits), status_of(checks)), checks

@@ -8,7 +8,11 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Status, list_marked
+from jaxgap._fit.counterfactual import Counterfactual, counterfactual
+from jaxgap._fit.frames import as_data_frame, intervals, p_values
 from jaxgap._fit.held_out import HeldOut
+from jaxgap._fit.reports import fixed_effects, predictions
+from jaxgap._fit.sample import Model, Sample
 
 # Above this relative gap, no cost of the model's form comes near explaining the observations.
 FAR_FROM_OPTIMAL = 0.25
@@ -39,6 +43,12 @@ class Fit(eqx.Module):
         held_out: A `HeldOut`, where the shrinkage was validated.
         suboptimality: For a linear model, how far `loss` may lie above its minimum. Newton's
             method gives twice the fall that it last foresaw. Otherwise the only bound is `loss`.
+        epsilon: That of a fit by Newton's method, which also gives the attributes below.
+        covariance: Of the flattened parameters, where there are `standard_errors`.
+        degrees_of_freedom: Those of Student's t, for intervals: the clusters less one, the cells
+            left over for the residuals, or infinity.
+        separated: True for each parameter that separation has left without an estimate. It is NaN.
+        sample: For a table, a `Sample`: the rows that were used and dropped.
 
     Examples:
         >>> found = jg.fit(jg.DiagonalCost([1]), jg.Pairs([0, 1, 3], [5, 6, 9]))
@@ -59,6 +69,96 @@ class Fit(eqx.Module):
     shrinkage: Float[Array, ""] | None = None
     held_out: HeldOut | None = None
     suboptimality: Float[Array, ""] | None = None
+    epsilon: Float[Array, ""] | None = None
+    covariance: Float[Array, "p p"] | None = None
+    degrees_of_freedom: Float[Array, ""] | None = None
+    separated: Bool[Array, "..."] | None = None
+    sample: Sample | None = None
+
+    def table(self, level: float = 0.95, *, backend: str = "pandas") -> Any:
+        """The parameters as a data frame of the library `backend`, indexed by name in pandas.
+
+        The columns are `estimate`, `std_error`, the interval from `lower` to `upper`, `p_value`,
+        and a regression's `coefficient`, which is `-estimate / epsilon`. What is unknown is NaN.
+
+        Raises:
+            ValueError: For a model that is not linear, or a batch of fits.
+        """
+        if not self.names or np.ndim(self.status):
+            raise ValueError("`table` needs one fit of a model that is linear in its parameters.")
+        values, errors = np.ravel(self.cost.parameters).astype(float), self._errors()
+        errors = np.nan * values if errors is None else errors.ravel().astype(float)
+        columns = {"feature": np.array(self.names, object), "estimate": values}
+        columns |= intervals(values, errors, self.degrees_of_freedom, level)
+        columns["p_value"] = p_values(values, errors, self.degrees_of_freedom)
+        columns["coefficient"] = -values / (np.nan if self.epsilon is None else float(self.epsilon))
+        return as_data_frame(columns, backend, index="feature")
+
+    def predict(self, observed: Any, *, backend: str = "pandas") -> Any:
+        """The table that was fitted, in long form.
+
+        Returns:
+            A data frame with each allowed row's labels, its `observed` and `fitted` amounts, and
+            whether it was `dropped`. Someone single has None for a partner.
+
+        Raises:
+            ValueError: If this is no smooth fit of that table.
+        """
+        return predictions(self._model(observed), observed, backend)
+
+    def effects(self, observed: Any, *, backend: str = "pandas") -> dict[str, Any]:
+        """The fixed effects of the table that was fitted, as terms of the log of its amounts.
+
+        Only their sum in each row is identified. In each market, the origins' effects and the
+        destinations' have the same mean, weighted by their amounts.
+
+        Returns:
+            A data frame for `"origin"`, `"destination"` and each further effect, with the labels
+            and their `effect`. That is -inf for a label under which nothing moved.
+
+        Raises:
+            ValueError: If this is no smooth fit of that table.
+        """
+        return fixed_effects(self._model(observed), observed, backend)
+
+    def counterfactual(
+        self,
+        observed: Any,
+        changed: Any,
+        *,
+        elasticity: float = 1.0,
+        reference: Any = None,
+        level: float = 0.95,
+        backend: str = "pandas",
+    ) -> Counterfactual:
+        """The flows and price indices if features changed, while the margins stayed as they are.
+
+        Further effects keep their fitted values. The errors are those that the estimate's
+        covariance causes, by differentiating through the solve.
+
+        Args:
+            observed: The `Flows` that were fitted.
+            changed: The same table, built with other values of its features or offset.
+            elasticity: The trade elasticity, sigma - 1, by which an effect is a log price index.
+            reference: A destination whose price index stays as it is. By default, the two sides'
+                indices change by the same mean, weighted by their amounts.
+            level: That of the intervals.
+            backend: The library of the data frames.
+
+        Raises:
+            ValueError: If the tables differ in their rows, or a feature that changes has no
+                estimate.
+        """
+        options = elasticity, reference, self.degrees_of_freedom, level, backend
+        return counterfactual(self._model(observed), observed, changed, *options)
+
+    def _model(self, observed: Any) -> Model:
+        if self.sample is None or self.epsilon is None or np.ndim(self.status) or self.status:
+            raise ValueError(
+                "This needs one successful fit of a linear model to a table, with `epsilon > 0` "
+                "and no `ambiguity`, `optimizer` or `batch_size`."
+            )
+        return self.sample.model(self.cost, self.epsilon, observed)
 
     def __repr__(self) -> str:
         if is_traced(self) or np.shape(self.status) != () or not eqx.is_array(self.status):
@@ -109,6 +209,8 @@ class Fit(eqx.Module):
             notes.append(f"Not identified by the data: {listed}.")
         if self.status != Status.OK:
             return notes
+        if self.sample is not None:
+            notes += self._table_notes(self.sample)
         if self.relative_gap is None and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
         is_bare = self.loss_name == "exact" and not self.shrinkage
@@ -124,6 +226,18 @@ class Fit(eqx.Module):
                 + " If opposites attract, use BilinearCost."
                 * (getattr(self.cost, "cone", "free") != "free")
             )
+        return notes
+
+    def _table_notes(self, sample: Sample) -> list[str]:
+        used, dropped = int(sample.rows_used), int(sample.rows_dropped)
+        why = f", and {dropped:,} empty ones dropped, which the model fits perfectly"
+        notes = [
+            "These are costs: a regression's coefficients have the opposite sign.",
+            f"{used:,} rows used{why * (dropped > 0)}.",
+        ]
+        if self.separated is not None and self.separated.any():
+            listed = list_marked(self.names, self.separated)
+            notes.append(f"No estimate, because of separation: {listed}.")
         return notes
 
 

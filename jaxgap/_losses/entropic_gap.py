@@ -9,7 +9,7 @@ from jaxgap._core.broadcast import over_axes
 from jaxgap._core.numerics import divide
 from jaxgap._core.status import Check, Status, status_of
 from jaxgap._costs.base import AbstractCost
-from jaxgap._data.observation import AbstractObservation, check_cells, layout_of
+from jaxgap._data.observation import AbstractObservation, check_cells, layout_of, with_offsets
 from jaxgap._losses.exact_gap import Gaps
 from jaxgap._solvers.layouts.base import Cells
 from jaxgap._solvers.transport.entropic import check_convergence, check_epsilon
@@ -30,6 +30,7 @@ def _entropic_gap(cost: AbstractCost, epsilon: Array, observed: AbstractObservat
     valid = status_of(checks) == Status.OK
     epsilon = jnp.where(valid, epsilon, 1).astype(dtype)
     amounts = jnp.where(valid, amounts, 0).astype(dtype)
+    costs = with_offsets(costs, observed.records().offsets, epsilon)
     costs = jnp.where(valid & cells, costs, jnp.inf).astype(dtype)
 
     gap, converged = layout_of(observed).gap(costs, divide(amounts, amounts.sum()), epsilon)

@@ -8,7 +8,7 @@ effects (Fally, 2015). All of it follows from two operations: `reduce` and `spre
 import abc
 import itertools
 from functools import partial, reduce
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -16,13 +16,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxgap._core.loops import while_loop
-from jaxgap._core.numerics import log_mass
+from jaxgap._core.loops import fold_range, while_loop
+from jaxgap._core.numerics import divide, log_mass
 from jaxgap._core.slopes import slope_only
 
 Cells = Float[Array, "*cells"]
 # For each effect, a value for each of its labels; perhaps for several tables, along a last axis.
 Effects = tuple[Float[Array, "labels ..."], ...]
+
+# How often messages go round in `leverage_odds`, and the odds that stand for a leverage of one.
+_ROUNDS, _MOST_ODDS = 3, 1e3
+# What each pass of a precise regression leaves. There is one for every two bytes of a float.
+_NEARLY = 1e-4
 
 
 class Fitted(NamedTuple):
@@ -88,6 +93,24 @@ class AbstractLayout(eqx.Module):
         sums = tuple(part[:, None] for part in self.sums(weights * values))
         return self.less(values, tuple(x[:, 0] for x in self.regress(weights, sums, tolerance)))
 
+    def regress_each(self, tables: Float[Array, "*cells k"], weights: Cells) -> Effects:
+        """The effects in a precise regression of each of k tables."""
+
+        def refine(_: Array, effects: Effects) -> Effects:
+            left = weights[..., None] * jax.vmap(self.less, -1, -1)(tables, effects)
+            more = self.regress(weights, jax.vmap(self.sums, -1, -1)(left), _NEARLY)
+            return tuple(map(jnp.add, effects, more))
+
+        zeros = tuple(jnp.zeros((count, tables.shape[-1]), tables.dtype) for count in self.counts)
+        return fold_range(tables.dtype.itemsize // 2, refine, zeros)
+
+    def absorb_each(self, tables: Float[Array, "*cells k"], weights: Cells) -> Array:
+        return jax.vmap(self.less, -1, -1)(tables, self.regress_each(tables, weights))
+
+    def sides(self) -> Self:
+        """With only the first two effects."""
+        return self
+
     def has_mass(self, amounts: Cells) -> Bool[Array, "*cells"]:
         """The cells all of whose labels have some."""
         marks = (self.spread(k, total > 0) for k, total in enumerate(self.sums(amounts)))
@@ -100,6 +123,27 @@ class AbstractLayout(eqx.Module):
     def below_best(self, values: Cells) -> Cells:
         """`values` less the largest under each label of the first effect."""
         return values - self.spread(0, self.reduce("max", 0, values)) if self.counts else values
+
+    def leverage_odds(self, weights: Cells) -> tuple[Cells, ...]:
+        """For each effect, its part of h / (1 - h), for each cell's leverage h in `regress`.
+
+        That is the cell's weight over the precision with which the other cells fix its label. It
+        comes from belief propagation, in linear time, and is near exact if labels have many cells.
+        """
+
+        def passed(_: Array, odds: tuple[Cells, ...]) -> tuple[Cells, ...]:
+            def of_effect(effect: int) -> Cells:
+                told = weights / sum(odds[:effect] + odds[effect + 1 :], 1)
+                others = self.spread(effect, self.reduce("sum", effect, told)) - told
+                return divide(weights, jnp.maximum(others, weights / _MOST_ODDS))
+
+            return tuple(map(of_effect, range(len(odds))))
+
+        return fold_range(_ROUNDS, passed, (jnp.zeros_like(weights),) * len(self.counts))
+
+    def components(self, cells: Bool[Array, "*cells"]) -> list[Array]:
+        """A number for each label of the first two effects, shared by those that cells connect."""
+        return self._highest_reached((0, 1), (cells, cells))
 
     def fillable(self, cells: Bool[Array, "*cells"], seen: Cells) -> Bool[Array, "*cells"]:
         """The cells that the observed sums of no two effects force to be empty.

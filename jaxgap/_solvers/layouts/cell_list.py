@@ -41,6 +41,9 @@ class CellList(AbstractLayout):
     def spread(self, effect: int, values: Float[Array, " labels"]) -> Array:
         return values.at[self.labels[effect]].get(mode="promise_in_bounds")
 
+    def sides(self) -> "CellList":
+        return CellList(self.labels[:2], self.counts[:2])
+
     def regress(self, weights: Cells, sums: Effects, tolerance: ArrayLike) -> Effects:
         """By conjugate gradients on the normal equations."""
         if not sums:

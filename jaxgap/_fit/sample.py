@@ -1,0 +1,113 @@
+"""What a fit remembers of its table, and the fitted model that it rebuilds from that."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxgap._core.status import Check, Status
+from jaxgap._data.observation import AbstractObservation
+from jaxgap._fit.likelihood import Cells, Poisson, by_observation
+from jaxgap._solvers.transport.entropic import check_convergence
+
+_ANOTHER_TABLE = "`observed` must be the table that was fitted."
+
+
+class Sample(eqx.Module):
+    """Which rows of a table a smooth fit used.
+
+    A row is dropped if it is empty, and some effect or cost can fit that perfectly. It then says
+    nothing of the parameters that have an estimate.
+
+    Attributes:
+        used: True for each cell that was used. `Fit.predict` lists the others with their labels.
+        rows_used: How many rows that is.
+        rows_dropped: How many allowed rows were not used.
+
+    Examples:
+        >>> moves = jg.Flows(1 - np.eye(3), [[40, 10, 0], [10, 40, 0], [5, 5, 0]])
+        >>> sample = jg.fit(jg.LinearCost([0]), moves, epsilon=1.0).sample
+        >>> int(sample.rows_used), int(sample.rows_dropped)
+        (6, 3)
+    """
+
+    used: Bool[Array, "*batch_and_cells"]
+    rows_used: Int32[Array, ""]
+    rows_dropped: Int32[Array, ""]
+    # With any values that fit the rows used, in place of those that separation took.
+    parameters: Array = eqx.field(repr=False)
+    covariance: Float[Array, "p p"] | None = eqx.field(repr=False)
+
+    @staticmethod
+    def of(
+        pooled: AbstractObservation,
+        batch_shape: tuple[int, ...],
+        used: Bool[Array, "g *cells"],
+        parameters: Array,
+        covariance: Array | None,
+    ) -> "Sample":
+        def rows(one: AbstractObservation, cells: Array) -> Array:
+            return sum(
+                jnp.sum(cells & (one.records().copies == k), dtype="int32") // k for k in (1, 2)
+            )  # pyright: ignore[reportReturnType]
+
+        allowed = pooled.option("allowed")
+        allowed = jnp.ones_like(used) if allowed is None else allowed
+        counts = (jax.vmap(rows)(pooled, own).sum() for own in (used, allowed & ~used))
+        return Sample(used.reshape(*batch_shape, *used.shape[1:]), *counts, parameters, covariance)
+
+    def model(self, cost: Any, epsilon: Array, observed: Any) -> "Model":
+        if not hasattr(observed, "rows"):
+            raise TypeError(f"`observed` must be a table, not {type(observed).__name__}.")
+        table = pooled(observed)
+        shape = jax.eval_shape(jax.vmap(lambda one: one.amounts()), table).shape
+        if self.used.shape != (*observed.batch_shape, *shape[1:]):
+            raise ValueError(f"{_ANOTHER_TABLE} Its cells had shape {self.used.shape}.")
+        known = jnp.isfinite(cost.parameters)
+        cost = cost.with_parameters(self.parameters)
+        return Model(cost, known, self.covariance, epsilon, table, self.used.reshape(shape))
+
+
+class Model(NamedTuple):
+    """A fitted table, with its markets along one axis."""
+
+    cost: Any
+    # False for the parameters that only stand in for an estimate.
+    known: Bool[Array, " p"]
+    covariance: Float[Array, "p p"] | None
+    epsilon: Float[Array, ""]
+    observed: Any
+    used: Bool[Array, "g *cells"]
+
+    def costs(self) -> Cells:
+        return jax.vmap(lambda one: one.costs(self.cost))(self.observed)
+
+    def fitted(self) -> tuple[Poisson, Cells, Cells, list[Check]]:
+        """The likelihood, its logits, and the amount that a share of one stands for."""
+        amounts, masses = jax.vmap(lambda one: (one.amounts(), one.mass()))(self.observed)
+        likelihood = Poisson.of(self.observed, self.used)
+        logits, converged = likelihood.fit(self.costs(), self.epsilon)
+        # A market that was given no weight has no cell in use.
+        is_weighed = self.used.any(range(1, self.used.ndim), keepdims=True)
+        is_other = (is_weighed & ~self.used & (amounts > 0)).any()
+        checks = [
+            Check(is_other, Status.INVALID_INPUT, _ANOTHER_TABLE),
+            check_convergence(converged),
+        ]
+        masses = jnp.where(is_weighed, by_observation(masses, logits), jnp.nan)
+        return likelihood, logits, masses, checks
+
+    def row_weights(self) -> Cells:
+        shape = self.used.shape[1:]
+        return jax.vmap(lambda one: jnp.broadcast_to(one.records().weights, shape))(self.observed)
+
+    def in_full(self) -> "Model":
+        return self._replace(observed=self.observed.in_full())
+
+
+def pooled(observed: AbstractObservation) -> Any:
+    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
+    return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), observed.unlabelled())
