@@ -57,7 +57,7 @@ def against_pyfixest(name, pyfixest, rows, features, effects, vcov, **options):
     first, _ = time_once(partial(ours, variance=None))
     seconds, _ = time_best(partial(ours, variance=None), seconds=1.0)
     yield (
-        "the same, jackknife",
+        "the same, corrected errors",
         row[1],
         1e3 * seconds,
         row[3],
@@ -85,11 +85,13 @@ def trade(paths, pyfixest):
         yield from against_pyfixest(name, pyfixest, rows, ["rta"], effects, vcov, **options)
 
 
-def commuters(zones, reach=84):
-    """Zones scattered in a square, each with a row for the nearest few, itself among them."""
+def commuters(zones, is_local, reach=84):
+    """Zones scattered in a square, each with a row for the nearest few, or for any few."""
     rng = np.random.default_rng(0)
     places = rng.random((zones, 2)) * zones**0.5
     km, destination = (own.ravel() for own in KDTree(places).query(places, reach))
+    if not is_local:
+        destination = np.concatenate([rng.choice(zones, reach, replace=False) for _ in places])
     origin, (homes, jobs) = np.arange(zones).repeat(reach), rng.normal(size=(2, zones))
     log_km, rail = np.log(km + 0.5), rng.random(len(km)) < 0.2
     mean = np.exp(3 + homes[origin] + jobs[destination] - 1.5 * log_km + 0.3 * rail)

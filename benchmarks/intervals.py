@@ -1,6 +1,6 @@
 """The bias of smooth fits and the coverage of their 95% intervals, on simulated data.
 
-python -m benchmarks.intervals [--samples 1000]
+python -m benchmarks.intervals [--samples 1000] [--countries 20 40 70]
 """
 
 import argparse
@@ -14,6 +14,17 @@ from benchmarks.harness import print_table
 
 MATRIX = np.array([[1.0, 0.3], [-0.2, 0.6]])
 THETA = np.array([0.7, 0.4])
+WORLDS = [
+    ("Poisson counts", (), 1),
+    ("Poisson amounts", (), 1),
+    ("log-normal amounts", (), 1),
+    ("log-normal amounts", ("pair",), 1),
+    ("Poisson counts", ("origin",), 1),
+    ("overdispersed counts", ("origin",), 1),
+    ("Poisson counts", ("origin", "destination"), 1),
+    ("log-normal amounts", ("origin", "destination"), 1),
+    ("log-normal amounts", ("pair",), 4),
+]
 
 
 def pairs(rng, shape):
@@ -33,9 +44,63 @@ def counts(rng):
     return jg.Flows(features(3), table, kind="counts")
 
 
-def amounts(rng):
-    mean = np.exp(rng.normal(size=(30, 1)) / 2 + rng.normal(size=30) / 2 - features(30) @ THETA)
-    return jg.Flows(features(30), mean * rng.gamma(2, size=(30, 30)), kind="amounts")
+def world(rng, size, noise, ways=(), years=1):
+    """Trade among countries of unequal size. Over several years, each pair has an effect.
+
+    The clusters are named in `ways`, and the noise is correlated within them.
+    """
+    year, i, j = np.indices((years, size, size))
+    pair, places = np.minimum(i, j) * size + np.maximum(i, j), rng.random((size, 2))
+    km = np.log(np.linalg.norm(places[i] - places[j], axis=-1) + 0.05)
+    if years > 1:
+        km = rng.normal(size=(years, size**2))[year, pair] / 2 - km * year / years
+    barrier = 1.0 * (rng.random(size**2)[pair] < 0.2 + 0.4 * year / years)
+    homes, shops = rng.normal(size=(2, size))
+    mean = 20 * np.exp(homes[i] + shops[j] - THETA[0] * km - THETA[1] * barrier)
+    shocks = [rng.normal(size=mean.shape)]
+    if "pair" in ways:
+        shocks.append(rng.normal(size=size**2)[pair])
+    # A shock to a whole row is absorbed, so each country's falls on two halves of its partners.
+    if "origin" in ways:
+        shocks.append(rng.normal(size=(size, 2))[i, 1 * (km > np.median(km))])
+    if "destination" in ways:
+        shocks.append(rng.normal(size=(size, 2))[j, 1 * (km > np.median(km))])
+    spread = np.exp(0.7 * sum(shocks) / len(shocks) ** 0.5 - 0.7**2 / 2)
+    amount = {
+        "Poisson counts": lambda: rng.poisson(mean),
+        "Poisson amounts": lambda: rng.poisson(mean) / 2,
+        "overdispersed counts": lambda: rng.poisson(mean * spread),
+        "log-normal amounts": lambda: mean * spread,
+    }[noise]()
+    columns = {"pair": pair.ravel(), "origin": i.ravel(), "destination": j.ravel()}
+    return partial(
+        jg.Flows.from_table,
+        *(own.ravel() for own in (i, j, amount)),
+        {"km": km.ravel(), "barrier": barrier.ravel()},
+        market=year.ravel(),
+        allowed=(i != j).ravel(),
+        effects=[columns["pair"]] * (years > 1),
+        clusters=[columns[way] for way in ways],
+        kind=noise.split()[1],
+    )
+
+
+def coverage(design, size, samples):
+    """Of the default intervals, and of the plain sandwich's."""
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(samples):
+        build = world(rng, size, *design)
+        fits = (jg.fit(jg.LinearCost(THETA), build(variance=v), 1.0) for v in (None, "sandwich"))
+        tables = [found.table() for found in fits]
+        covered.append([(own.lower < THETA) & (own.upper > THETA) for own in tables])
+    return "{:.1%} ({:.1%})".format(*np.mean(covered, axis=(0, 2)))
+
+
+def worlds(sizes, samples):
+    for noise, ways, years in WORLDS:
+        name = noise + f", {years} years, pair effects" * (years > 1)
+        figures = [coverage((noise, ways, years), size, samples) for size in sizes]
+        yield name, " and ".join(ways), *figures
 
 
 def simulate(name, draw, truth, loss, samples):
@@ -54,7 +119,9 @@ def simulate(name, draw, truth, loss, samples):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--samples", type=int, default=1000, help="data sets for each row")
-    samples = parser.parse_args().samples
+    parser.add_argument("--countries", type=int, nargs="+", default=[20, 40, 70])
+    options = parser.parse_args()
+    samples, sizes = options.samples, options.countries
     bilinear, linear = jg.BilinearCost(MATRIX), jg.LinearCost(THETA)
     designs = [
         (f"{groups} x {size} pairs", partial(pairs, shape=(groups, size)), bilinear, loss)
@@ -62,9 +129,9 @@ def main():
         for loss in [None, "entropic"][: 2 if 1 < groups < 1000 else 1]
     ]
     designs.append(("3 x 3 table of 500 counts", counts, linear, None))
-    designs.append(("30 x 30 table of amounts", amounts, linear, None))
     header = ["data", "loss", "mean estimate over truth", "intervals that cover"]
     print_table(header, (simulate(*design, samples) for design in designs))
+    print_table(["data", "clusters", *(f"{n} countries" for n in sizes)], worlds(sizes, samples))
 
 
 if __name__ == "__main__":

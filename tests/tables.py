@@ -2,6 +2,8 @@
 
 import numpy as np
 import statsmodels.api as sm
+from scipy.linalg import null_space
+from scipy.optimize import linprog
 
 import jaxgap as jg
 
@@ -39,6 +41,23 @@ def poisson(features, counts, allowed, offset=None, **covariance):
     model = sm.GLM(counts[live], design, sm.families.Poisson(), offset)
     result, p = model.fit(tol=1e-13, **covariance), features.shape[-1]
     return -result.params[:p], result.bse[:p]
+
+
+def separation(features, dummies, amounts):
+    """By HiGHS, the rows that no direction drains; and the parameters that they leave open."""
+    design, zero = np.hstack([features, dummies]), amounts == 0
+    width, count = design.shape[1], zero.sum()
+    falls = linprog(
+        np.r_[np.zeros(width), -np.ones(count)],
+        np.hstack([design[zero], np.eye(count)]),
+        np.zeros(count),
+        np.hstack([design[~zero], np.zeros((len(zero) - count, count))]),
+        np.zeros(len(zero) - count),
+        [(None, None)] * width + [(0, 1)] * count,
+    ).x[width:]
+    kept = ~zero
+    kept[zero] = falls < 0.5
+    return kept, np.linalg.norm(null_space(design[kept])[: features.shape[1]], axis=1) > 1e-7
 
 
 def noisy_pairs(rng, shape, matrix):

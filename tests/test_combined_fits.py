@@ -6,11 +6,11 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from scipy.optimize import linprog, minimize
+from scipy.optimize import minimize
 
 import jaxgap as jg
 from tests.matchings import gap_of, metric_costs, metric_pairs
-from tests.tables import counted_moves, fit_counts, noisy_pairs
+from tests.tables import counted_moves, fit_counts, noisy_pairs, poisson, separation
 from tests.test_noisy_pairs import MATRIX, swap_objective
 
 pytestmark = pytest.mark.thorough
@@ -129,39 +129,30 @@ def test_a_feature_that_only_cells_emptied_by_the_margins_can_see_has_no_estimat
     # Row 0 is all that column 0 may take from, and gives it all that it has.
     allowed[:, 0], allowed[:, 1:, 0], counts[:, 0] = True, False, 5 * np.eye(8)[0]
     features[..., 3] = np.outer(np.eye(7)[0], np.arange(8) - 3.0)
-    with pytest.raises(jg.SolveError, match=r"Not identified: theta\[3\]"):
-        fit_counts(features, counts, allowed)
+    found = fit_counts(features, counts, allowed)
+    assert np.isnan(found.cost.theta).tolist() == found.separated.tolist() == [0, 0, 0, 1]
 
 
-def is_separated(features, counts, allowed):
-    """Whether some parameter lies along a direction that drains only empty cells, by HiGHS."""
-    counts = counts * allowed
-    live = allowed & (counts.sum(2, keepdims=True) > 0) & (counts.sum(1, keepdims=True) > 0)
-    market, row, column = np.nonzero(live)
-    design = np.hstack(
-        [features[live], np.eye(14)[7 * market + row], np.eye(16)[8 * market + column]]
-    )
-    zero = counts[live] == 0
-    limits = {"A_ub": design[zero], "b_ub": np.zeros(zero.sum()), "bounds": (-1e3, 1e3)}
-    limits |= {"A_eq": design[~zero], "b_eq": np.zeros((~zero).sum())}
-    headings = np.vstack([np.eye(34)[:4], -np.eye(34)[:4]])
-    return any(linprog(heading, **limits).fun < -1 for heading in headings)
-
-
-def test_separation_is_reported_exactly_when_a_linear_programme_finds_it():
+def test_the_cells_and_parameters_that_go_are_those_that_a_linear_programme_finds():
     verdicts = []
     for seed in range(60):
         rng = np.random.default_rng(seed)
         features, counts, allowed = counted_moves(seed)
-        counts *= rng.random(counts.shape) < rng.uniform(0.25, 0.6)
+        counts *= allowed & (rng.random(counts.shape) < rng.uniform(0.25, 0.6))
         features[..., 2:] = abs(features[..., 2:]) * (rng.random((2, 7, 8, 2)) < 0.05)
-        status = jg.Status(int(fit_counts(features, counts, allowed, throw=False).status))
-        verdicts.append(is_separated(features, counts, allowed))
-        expected = (
-            (jg.Status.UNBOUNDED, jg.Status.NOT_IDENTIFIED) if verdicts[-1] else (jg.Status.OK,)
-        )
-        assert status in expected, seed
-    assert 10 < sum(verdicts) < 50
+        found = fit_counts(features, counts, allowed, throw=False)
+        market, row, column = np.nonzero(allowed)
+        dummies = np.hstack([np.eye(14)[7 * market + row], np.eye(16)[8 * market + column]])
+        kept, lost = separation(features[allowed], dummies, counts[allowed])
+        if found.status != jg.Status.OK:
+            assert lost.all() or (lost.any() and found.status == jg.Status.NOT_IDENTIFIED), seed
+            continue
+        verdicts.append(lost.any())
+        assert found.separated.tolist() == lost.tolist(), seed
+        assert found.sample.used[allowed].tolist() == kept.tolist(), seed
+        theta, errors = poisson(features, counts, np.array(found.sample.used))
+        np.testing.assert_allclose(found.cost.theta[~lost], theta[~lost], 2e-3, 1e-4, err_msg=seed)
+    assert sum(verdicts) > 10 and len(verdicts) - sum(verdicts) > 10
 
 
 @pytest.fixture

@@ -25,7 +25,8 @@ def test_digits(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.accelerator
 def test_trade(data_dir, tmp_path, monkeypatch, capsys):
-    arguments = [data_dir / "trade/trade.csv", "--save", tmp_path / "trade.png"]
-    rows = printed(trade, arguments, monkeypatch, capsys).splitlines()[1:5]
-    for row, (estimate, error) in zip(rows, trade.PUBLISHED.values(), strict=True):
-        assert row.count(f"{estimate:.3f} ({error:.3f})") == 2, row
+    files = data_dir / "trade/trade.csv", data_dir / "trade/agreements.csv"
+    text = printed(trade, [*files, "--save", tmp_path / "trade.png"], monkeypatch, capsys)
+    for estimate, error in (trade.PUBLISHED | trade.PUBLISHED_WITH_PAIRS).values():
+        assert text.count(f"{estimate:.3f} ({error:.3f})") == 2, text
+    assert "Without agreements, trade between countries in 2006" in text

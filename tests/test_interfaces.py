@@ -152,6 +152,7 @@ class ThreeWayTable(jg.AbstractObservation):
     codes: jax.Array
 
     kind: ClassVar = "amounts"
+    variance: ClassVar = "sandwich"
     batch_shape: ClassVar = ()
 
     def amounts(self):

@@ -45,16 +45,18 @@ def test_unidentified_features_are_named(dtype):
         assert found.status == jg.Status.NOT_IDENTIFIED and np.isnan(found.cost.theta).all()
 
 
-def test_separation_is_reported_and_a_near_miss_is_fitted(dtype):
+def test_separation_is_handled_and_a_near_miss_is_fitted(dtype):
     features, counts, allowed = counted_moves()
     allowed[1, :2, :2], counts[1, 0, 0], counts[1, 1, 1] = True, 0, 0
     features[..., 1] = 0
     features[1, [0, 1], [0, 1], 1] = 1
-    for mixed, culprits in [(0, r"theta\[1\]"), (1, r"theta\[0\], theta\[1\]")]:
+    kept = allowed & (features[..., 1] == 0)
+    expected = np.insert(poisson(features[..., [0, 2, 3]], counts, kept), 1, np.nan, axis=1)
+    for mixed in (0, 1):
         table = features + mixed * features[..., :1] * np.array([0, 1, 0, 0])
-        with pytest.raises(jg.SolveError, match=f"estimate for {culprits} runs to inf") as error:
-            fit_counts(table, counts, allowed)
-        assert error.value.status == jg.Status.UNBOUNDED
+        found = fit_counts(table, counts, allowed)
+        expected[:, :mixed] = np.nan
+        np.testing.assert_allclose([found.cost.theta, found.standard_errors.theta], expected, 1e-3)
     counts[1, 0, 0] = 0.01
     found = fit_counts(features, counts, allowed)
     np.testing.assert_allclose(found.cost.theta, poisson(features, counts, allowed)[0], 1e-4)
@@ -122,7 +124,7 @@ def test_a_failed_fit_on_a_path_leaves_the_others_alone():
 def test_sandwiches_match_statsmodels():
     features, counts, allowed = counted_moves()
     cost = fit_counts(features, counts, allowed).cost
-    flows = jg.Flows(features, counts * 1e-3, allowed, kind="amounts")
+    flows = jg.Flows(features, counts * 1e-3, allowed, kind="amounts", variance="sandwich")
     expected = poisson(features, counts, allowed, cov_type="HC0")[1]
     np.testing.assert_allclose(jg.standard_errors(cost, flows).theta, expected, rtol=1e-4)
     groups = np.random.default_rng(0).integers(0, 12, SHAPE)
@@ -176,6 +178,15 @@ def test_the_worst_of_two_markets_is_fitted_under_ambiguity():
     robust = fit_counts(features, counts, allowed, ambiguity=jg.CVaRAmbiguitySet(None, 0.01))
     gaps = [jg.transport_gap(found.cost, flows, 1.0).max() for found in (robust, plain)]
     assert robust.loss == pytest.approx(float(gaps[0]), rel=1e-4) and gaps[0] < 0.95 * gaps[1]
+
+
+def test_the_trade_example_reads_other_separators_and_headers(tmp_path):
+    text = ",".join(trade.COLUMNS) + "\n2000,NA,ZA,5.5,900,1,1,0\n2000,ZA,NA,7,900,1,1,0\n"
+    tables = []
+    for own in text, text.replace(",", ";").upper(), "\ufeff" + text.replace(",", "\t"):
+        (tmp_path / "trade.csv").write_text(own, "utf-8")
+        tables.append(trade.read_rows(tmp_path / "trade.csv"))
+    assert tables[0].equals(tables[1]) and tables[0].equals(tables[2])
 
 
 def test_the_trade_example_keeps_namibia_and_refuses_a_misspelt_country(tmp_path):

@@ -45,18 +45,44 @@ def test_the_caller_says_what_an_absent_pair_means():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (pd.concat([ROWS, ROWS[:1]]), "several rows for 'b' to 'y'"),
-        (ROWS.assign(origin=["b", None, "b", "a"]), "`origin` has a missing label"),
+        (pd.concat([ROWS, ROWS[:1]]), "several rows for 'b' to 'y', at row 0 and row 0"),
+        (ROWS.assign(origin=["b", "a", "B", "a"]), "labels 'B' and 'b', which differ only in"),
+        (ROWS.assign(destination=["y", "x", "x ", "y"]), "labels 'x ' and 'x', which differ"),
+        (ROWS.assign(destination=["y", "A", "A", "y"]), "`destination` have the labels 'A' and"),
+        (ROWS.assign(origin=[7, 1, "7", 1]), "labels '7' and 7, which differ only in type"),
+        (ROWS.assign(origin=[7, "a", 7, "a"]), "labels of several types, such as 'a' and 7"),
+        (ROWS.assign(origin=["b", None, "b", "a"]), "`origin` has a missing label in row 1"),
         (ROWS.assign(origin=[1, np.nan, 1, 2]), "`origin` has a missing label"),
         (ROWS.assign(amount=[2, np.nan, 0, 1]), "`amount` is NaN or infinite for 'a' to 'x'"),
-        (ROWS.assign(amount=[2, -9, 0, 1]), "`amount` is negative for 'a' to 'x'"),
-        (ROWS.assign(km=["4", "1,5", "3", "2"]), r"features\['km'\]` must be"),
+        (ROWS.assign(amount=[2, -9, 0, 1]), "`amount` is negative for 'a' to 'x', at row 1"),
+        (
+            ROWS.assign(km=["4", "1,5", "3", "2"]),
+            r"features\['km'\]` must be a number, but is '1,5' for 'a' to 'x', at row 1",
+        ),
         (ROWS[:0], "no rows"),
     ],
 )
 def test_bad_long_tables(rows, message):
     with pytest.raises(ValueError, match=message):
         from_rows(rows)
+
+
+def test_words_a_named_offset_weights_and_repeats():
+    rows = pd.concat([ROWS, ROWS[:1]], ignore_index=True).assign(by=list("rsarr"), log_size=2.0)
+    options = {"offset": "log_size", "weights": [1, 2, 0, 1, 1], "repeats": True}
+    flows = from_rows(rows, rows[["km", "by", "log_size"]], **options)
+    # A row without weight is left out, and with it the only one of its category.
+    assert flows.names == ("km", "by[s]") and flows.offset.tolist() == [2] * 4
+    assert flows.amounts().tolist() == [2, 10, 1, 2] and flows.plan.tolist() == [[5, 1], [0, 4]]
+    with pytest.raises(ValueError, match="`weights` is negative for 'b' to 'x', at row 2"):
+        from_rows(ROWS, weights=[1, 1, -1, 1])
+    with pytest.raises(ValueError, match="`bloc` has a missing label for 'a' to 'y', at row 3"):
+        from_rows(ROWS, effects={"bloc": ["p", "q", "p", None]})
+
+
+def test_singles_are_matched_by_label():
+    flows = from_rows(ROWS, singles=({"b": 7, "a": 6}, pd.Series({"y": 9, "x": 8})))
+    assert flows.plan.tolist() == [[6, 0, 5, 1], [0, 7, 0, 2], [5, 0, 8, 0], [1, 2, 0, 9]]
 
 
 def test_a_missing_value_of_pandas_is_nan():

@@ -43,8 +43,8 @@ class Flows(AbstractTable, AbstractFeatured):
             individuals, or `"amounts"` such as money or tonnes.
         clusters: A label for each cell. Cells that share one may have correlated errors. For
             several ways at once, pass a dictionary of tables, or a list of ones shaped like `plan`.
-        variance: For amounts or clusters: the `"jackknife"`, which is the default, or the plain
-            `"sandwich"` that most published tables use.
+        variance: For amounts or clusters: a sandwich `"corrected"` for leverage, which is the
+            default, or the plain `"sandwich"` that most published tables use.
         sides: `(n, m)`, if it was given `singles=(rows, columns)`: how many of each type have no
             partner, in Choo and Siow's model. The tables are then of people and have `n + m` rows
             and columns, with the couples in `[:n, n:]` and the singles on the diagonal.

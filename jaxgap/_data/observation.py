@@ -24,7 +24,7 @@ from jaxgap._solvers.layouts.grid import Grid
 _STRAY = 1e-3
 
 Kind = Literal["counts", "amounts"]
-Variance = Literal["jackknife", "sandwich"]
+Variance = Literal["corrected", "sandwich"]
 # An axis of the cells; or each cell's label, from zero, with the number of labels.
 Effect = int | tuple[Int[Array, "*cells"], int]
 
@@ -271,8 +271,8 @@ def with_offsets(costs: Cells, offsets: Cells | None, epsilon: Array) -> Cells:
 def check_sampling(kind: Any, variance: Any) -> None:
     if kind not in (None, "counts", "amounts"):
         raise ValueError(f"`kind` must be 'counts' or 'amounts', not {kind!r}.")
-    if variance not in (None, "jackknife", "sandwich"):
-        raise ValueError(f"`variance` must be 'jackknife' or 'sandwich', not {variance!r}.")
+    if variance not in (None, "corrected", "sandwich"):
+        raise ValueError(f"`variance` must be 'corrected' or 'sandwich', not {variance!r}.")
 
 
 def check_cells(bad: Bool[Array, "*cells"], message: str, **named: Any) -> Check:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgap._core.broadcast import over_axes
+from jaxgap._core.labels import Aligner
 from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
 from jaxgap._core.trees import replace
@@ -45,8 +46,8 @@ def standard_errors(
 
     | Data | Formula |
     |---|---|
-    | A table with `clusters` | the jackknife over clusters of cells |
-    | A table of `kind="amounts"` | the jackknife over cells |
+    | A table with `clusters` | the corrected sandwich over clusters of cells |
+    | A table of `kind="amounts"` | the corrected sandwich over cells |
     | A table of `kind="counts"`; `Pairs` under the entropic loss | the inverse Fisher information |
     | `Pairs` under the swap loss | the sandwich over swaps that share a pair |
 
@@ -55,10 +56,10 @@ def standard_errors(
         observed: The data that it was fitted to. A table needs a `kind`, or clusters.
         epsilon: As given to `fit`.
         clusters: A label for each cell of a table, in place of the table's own. Several ways
-            are given as to `Flows`.
+            are given as to `Flows`. A `FlowList` takes one for each allowed row, in order.
         weights: As given to `fit`.
         loss: As given to `fit`.
-        variance: `"jackknife"` or the plain `"sandwich"`, in place of the table's own choice.
+        variance: `"corrected"` or the plain `"sandwich"`, in place of the table's own choice.
         throw: Raise on failure, as when `cost` is not the estimate. Otherwise the errors are NaN.
 
     Returns:
@@ -105,7 +106,9 @@ def _with_clusters(observed: AbstractObservation, clusters: Any) -> AbstractObse
             raise ValueError(f"`clusters` has shape {labels.shape}, but the cells have {shape}.")
         return jnp.broadcast_to(labels, shape)
 
-    labels = as_clusters(observed.aligner(), clusters, CELLS, len(shape))
+    # A list of cells has no axes to match labels along.
+    align, axes = (observed.aligner(), CELLS) if len(shape) > 1 else (Aligner(), "rows")
+    labels = as_clusters(align, clusters, axes, len(shape))
     return replace(observed, clusters=jax.tree.map(spread, labels))
 
 

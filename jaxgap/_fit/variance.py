@@ -15,7 +15,7 @@ from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._data.observation import AbstractObservation, Variance
 from jaxgap._fit.features import AbstractFeatures
-from jaxgap._fit.jackknife import cell_factors, cluster_moves, cluster_sums
+from jaxgap._fit.leverage import cell_factors, cluster_moves, cluster_sums
 from jaxgap._fit.likelihood import Cells, by_observation
 from jaxgap._fit.newton import Regression
 from jaxgap._solvers.layouts.base import Effects
@@ -74,7 +74,7 @@ def estimate_variance(
     else:
         features = replace(features, effects=effects).absorbed(curvatures, _CLOSER)
     hessian = features.gram(curvatures)
-    inverse, freedom, is_jackknife = _inverse(hessian, free), jnp.inf, variance != "sandwich"
+    inverse, freedom, is_corrected = _inverse(hessian, free), jnp.inf, variance != "sandwich"
 
     def sandwich(filling: Array) -> Array:
         return product(product(inverse, filling), inverse)
@@ -87,14 +87,14 @@ def estimate_variance(
         covariance, checks = _at_least(covariance, jnp.diagonal(own)), []
     elif (clusters := observed.option("clusters")) is not None:
         ways = [_numbered(own, slopes.shape) for own in jax.tree.leaves(clusters)]
-        covariance, count = _clustered(features, slopes, curvatures, inverse, ways, is_jackknife)
+        covariance, count = _clustered(features, slopes, curvatures, inverse, ways, is_corrected)
         details, freedom = {"count": count, "parameters": free.sum()}, count - 1
         checks = [
             _cells_left(features, free, 0.0)[1],
             Check(count <= free.sum(), Status.INVALID_INPUT, _FEW_CLUSTERS, details),
         ]
     elif observed.option("kind") == "amounts":
-        factors = cell_factors(features, curvatures, inverse) if is_jackknife else 1
+        factors = cell_factors(features, curvatures, inverse) if is_corrected else 1
         covariance = sandwich(features.gram((factors * slopes) ** 2))
         freedom, *checks = _cells_left(features, free, _SHARE_LEFT)
     else:
@@ -143,7 +143,7 @@ def _clustered(
     curvatures: Cells,
     inverse: Array,
     ways: list[Int32[Array, "g *cells"]],
-    is_jackknife: bool,
+    is_corrected: bool,
 ) -> tuple[Array, Array]:
     """The covariance if only cells that share a cluster are correlated; and the fewest clusters.
 
@@ -152,7 +152,7 @@ def _clustered(
     table = features.each(lambda feature: feature.ravel())
 
     def one_way(labels: Array) -> Array:
-        if is_jackknife:
+        if is_corrected:
             moves = cluster_moves(features, table, slopes, curvatures, inverse, labels)
         else:
             moves = product(cluster_sums(table, slopes, labels), inverse)
@@ -167,7 +167,7 @@ def _clustered(
     count = reduce(jnp.minimum, occupied)
     # The totals sum to zero at the estimate, which costs one cluster's worth of information.
     lost = 1 + 1 / (count - 1).astype(table.dtype)
-    if is_jackknife:
+    if is_corrected:
         return _at_least(jnp.asarray(covariance), floor), count
     floor = jnp.where(jnp.diagonal(covariance) > 0, 0, floor)
     return lost * _at_least(jnp.asarray(covariance), floor), count

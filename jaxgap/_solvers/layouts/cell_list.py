@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.conjugate_gradients import conjugate_gradients
@@ -27,6 +27,12 @@ from jaxgap._solvers.transport.scaling import (
 _MOST_GRADIENT_STEPS = 2000
 # How roughly a Newton step on the effects is solved for.
 _ROUGHLY = 0.03
+# The least share of a label's mass by which its equation is scaled.
+_LEAST_DIAGONAL = 1e-3
+# A sweep reads no logit as higher than this, and no label's sum as a smaller share of its target.
+_HIGHEST, _LEAST_SHARE = 30.0, 1e-4
+# In `fillable`: a residual above this is no rounding, and a share of a full cell below that is none.
+_UNSPANNED, _FAINT = 3e-4, 3e-3
 _NO_DERIVATIVE = "Only a dense table between rows and columns has a derivative in its amounts."
 
 
@@ -45,29 +51,86 @@ class CellList(AbstractLayout):
         return CellList(self.labels[:2], self.counts[:2])
 
     def regress(self, weights: Cells, sums: Effects, tolerance: ArrayLike) -> Effects:
-        """By conjugate gradients on the normal equations."""
+        """The effect with most labels is eliminated, and conjugate gradients find the others."""
         if not sums:
             return ()
-        ends, masses = np.cumsum(self.counts)[:-1], jnp.concatenate(self.sums(weights))
-        damping = 2 * jnp.finfo(weights.dtype).eps
+        largest = int(np.argmax(self.counts))
+        mass, others = self.reduce("sum", largest, weights), self._without(largest)
+
+        def means(values: Cells) -> Array:
+            return divide(self.reduce("sum", largest, weights * values), mass)
+
+        def sums_of_others(values: Cells) -> Array:
+            return jnp.concatenate(others.sums(weights * values))
+
+        own = divide(sums[largest], mass[:, None])
+        if not others.counts:
+            return (own,)
+        ends, masses = np.cumsum(others.counts)[:-1], sums_of_others(jnp.ones_like(weights))
+        damping = 2 * jnp.finfo(weights.dtype).eps * masses
+        # A cell that holds most of its eliminated label, as home trade does, says little of others.
+        diagonal = sums_of_others(1 - divide(weights, self.spread(largest, mass)))
+
+        def cells_of(joined: Array) -> Cells:
+            return others.less(jnp.zeros_like(weights), tuple(jnp.split(-joined, ends)))
 
         def multiply(joined: Array) -> Array:
-            cells = self.less(jnp.zeros_like(weights), tuple(jnp.split(-joined, ends)))
-            return jnp.concatenate(self.sums(weights * cells)) + damping * masses * joined
+            cells = cells_of(joined)
+            return sums_of_others(cells - self.spread(largest, means(cells))) + damping * joined
 
-        joined, _ = conjugate_gradients(
-            jax.vmap(multiply, 1, 1),
-            jnp.concatenate(sums),
-            masses[:, None],
-            tolerance,
-            _MOST_GRADIENT_STEPS,
-        )
-        return tuple(jnp.split(joined, ends))
+        def solve(table: tuple[Array, Array]) -> tuple[Array, Array]:
+            own, rest = table
+            rest = rest - sums_of_others(self.spread(largest, own))
+            joined, _ = conjugate_gradients(
+                lambda column: multiply(column[:, 0])[:, None],
+                rest[:, None],
+                jnp.maximum(diagonal, _LEAST_DIAGONAL * masses)[:, None],
+                tolerance,
+                _MOST_GRADIENT_STEPS,
+            )
+            return own - means(cells_of(joined[:, 0])), joined[:, 0]
+
+        rest = jnp.concatenate(sums[:largest] + sums[largest + 1 :])
+        own, joined = lax.map(solve, (own.T, rest.T))
+        parts = jnp.split(joined.T, ends)
+        return *parts[:largest], own.T, *parts[largest:]
+
+    def fillable(self, cells: Bool[Array, "*cells"], seen: Cells) -> Bool[Array, "*cells"]:
+        """Three effects can also empty a cell that no two of them would."""
+        cells = super().fillable(cells, seen)
+        if len(self.counts) < 3:
+            return cells
+
+        def unspanned() -> Array:
+            """Where effects with no pattern cannot be told from their values on the full cells."""
+            rng = np.random.default_rng(0)
+            effects = tuple(jnp.asarray(rng.normal(size=n), seen.dtype) for n in self.counts)
+            values = self.less(jnp.zeros_like(seen), effects)[..., None]
+            left = self.absorb_each(values, (seen > 0).astype(seen.dtype))[..., 0]
+            return cells & (seen == 0) & (jnp.abs(left) > _UNSPANNED)
+
+        def drained() -> Array:
+            """Only the pattern matters, and with equal amounts a faint cell is plain to see."""
+            full = (cells & ~suspects).astype(seen.dtype)
+            costs = jnp.where(cells, jnp.zeros_like(seen), jnp.inf)
+            logits = self.fit(costs, full / full.sum(), jnp.ones((), seen.dtype)).logits
+            return suspects & (jnp.exp(logits) * full.sum() < _FAINT)
+
+        empty = cells & (seen == 0)
+        suspects = cond(empty.any(), unspanned, lambda: empty)
+        return cells & ~cond(suspects.any(), drained, lambda: suspects)
+
+    def _without(self, effect: int) -> "CellList":
+        return CellList(*(own[:effect] + own[effect + 1 :] for own in (self.labels, self.counts)))
 
     def rescale(self, logits: Cells, seen: Cells) -> Fitted:
         """Sweeps of iterative proportional fitting, between damped Newton steps."""
         logits = jnp.where(self.has_mass(seen), logits, -jnp.inf)
         targets, tolerance = self.sums(seen), margin_tolerance(seen.dtype)
+
+        def misses(effect: int, logits: Cells) -> Array:
+            # Summed as differences, which round far less.
+            return self.reduce("sum", effect, jnp.exp(jnp.minimum(logits, _HIGHEST)) - seen)
 
         def step(state: tuple) -> tuple:
             logits, _, count = state
@@ -75,13 +138,9 @@ class CellList(AbstractLayout):
                 count == 0, lambda: logits, lambda: self._newton_step(logits, seen, count)
             )
             for effect, target in enumerate(targets):
-                peaks = finite(self.reduce("max", effect, logits))
-                below = logits - self.spread(effect, peaks)
-                totals = self.reduce("sum", effect, jnp.exp(below))
-                logits = below + self.spread(effect, log_mass(target) - log_mass(totals))
-            # Summed as differences, which round far less.
-            misses = zip(self.sums(jnp.exp(logits) - seen), targets, strict=True)
-            errors = [margin_error(miss, target) for miss, target in misses]
+                excess = jnp.maximum(divide(misses(effect, logits), target), _LEAST_SHARE - 1)
+                logits = logits - self.spread(effect, jnp.log1p(excess))
+            errors = [margin_error(misses(k, logits), own) for k, own in enumerate(targets)]
             return logits, jnp.max(jnp.array(errors, seen.dtype), initial=0), count + 1
 
         start = logits, jnp.array(jnp.inf, seen.dtype), np.int32(0)
@@ -104,7 +163,13 @@ class CellList(AbstractLayout):
         return logits + lengths[jnp.argmax(lax.map(gain, lengths))] * change
 
     def fit(self, costs: Cells, seen: Cells, epsilon: Float[Array, ""]) -> Fitted:
-        return self.rescale(-costs / epsilon, seen)
+        logits = jnp.where(self.has_mass(seen), -costs / epsilon, -jnp.inf)
+        # One sweep in logarithms, after which no sum overflows or vanishes.
+        for effect, target in enumerate(self.sums(seen)):
+            logits = logits - self.spread(effect, finite(self.reduce("max", effect, logits)))
+            totals = self.reduce("sum", effect, jnp.exp(logits))
+            logits = logits + self.spread(effect, log_mass(target) - log_mass(totals))
+        return self.rescale(logits, seen)
 
     def slope(self, costs: Cells, seen: Cells, epsilon: Float[Array, ""]) -> tuple[Array, Fitted]:
         seen = refuse_derivatives(seen, _NO_DERIVATIVE)

@@ -1,8 +1,8 @@
-"""How far the estimate would move if one cell or cluster were left out.
+"""The correction of a sandwich for leverage.
 
 A fit leans towards its heaviest cells, so their residuals understate the noise, and the plain
-sandwich is too small. These moves are one Newton step each, and their outer products sum to the
-variance known as HC3 or CR3 (MacKinnon and White, 1985; MacKinnon, Nielsen and Webb, 2023).
+sandwich is too small. The jackknife sums the squares of how far one Newton step moves the estimate
+when a cell or cluster is left out (MacKinnon and White, 1985: HC3). This is nearly that.
 """
 
 import jax
@@ -18,12 +18,15 @@ from jaxgap._solvers.layouts.base import AbstractLayout
 # For the features' leverage h, 1 / (1 - h) is summed as a series up to this power. So it stays
 # finite for a cell or cluster that has a feature to itself, whose residual is only rounding.
 _HIGHEST_POWER = 4
+# For the effects' leverage it is raised to this power. Among twenty countries, 95% intervals cover
+# as little as 91% at HC2's power of 1/2, and as much as 99% at the jackknife's power of 1.
+_EFFECTS_POWER = 0.75
 
 
 def cell_factors(features: AbstractFeatures, curvatures: Cells, inverse: Array) -> Cells:
-    """One over one less each cell's leverage, that of the effects included."""
+    """What each cell's residual is multiplied by."""
     odds = jax.vmap(type(features.layout).leverage_odds)(features.layout, curvatures)
-    factors = sum(odds, jnp.ones_like(curvatures))
+    factors = sum(odds, jnp.ones_like(curvatures)) ** _EFFECTS_POWER
     leverage = jnp.minimum(factors * curvatures * features.quadratic(inverse), 1)
     return factors * sum(leverage**power for power in range(_HIGHEST_POWER + 1))
 
@@ -63,4 +66,4 @@ def _effect_factors(layout: AbstractLayout, weights: Cells, clusters: Array) -> 
         )
         is_shared = layout.reduce("sum", effect, jnp.where(clusters == some, 0, weights)) > 0
         factors += jnp.where(layout.spread(effect, is_shared), odds, 0)
-    return factors
+    return factors**_EFFECTS_POWER
