@@ -14,6 +14,8 @@ from benchmarks.harness import print_table
 
 MATRIX = np.array([[1.0, 0.3], [-0.2, 0.6]])
 THETA = np.array([0.7, 0.4])
+# The logarithm of how much more a country sells at home.
+HOME = 3
 WORLDS = [
     ("Poisson counts", (), 1),
     ("Poisson amounts", (), 1),
@@ -24,6 +26,7 @@ WORLDS = [
     ("Poisson counts", ("origin", "destination"), 1),
     ("log-normal amounts", ("origin", "destination"), 1),
     ("log-normal amounts", ("pair",), 4),
+    ("log-normal amounts", ("origin", "destination"), 4),
 ]
 
 
@@ -47,7 +50,7 @@ def counts(rng):
 def world(rng, size, noise, ways=(), years=1):
     """Trade among countries of unequal size. Over several years, each pair has an effect.
 
-    The clusters are named in `ways`, and the noise is correlated within them.
+    Such panels include home trade. The noise is correlated within the clusters that `ways` names.
     """
     year, i, j = np.indices((years, size, size))
     pair, places = np.minimum(i, j) * size + np.maximum(i, j), rng.random((size, 2))
@@ -56,7 +59,7 @@ def world(rng, size, noise, ways=(), years=1):
         km = rng.normal(size=(years, size**2))[year, pair] / 2 - km * year / years
     barrier = 1.0 * (rng.random(size**2)[pair] < 0.2 + 0.4 * year / years)
     homes, shops = rng.normal(size=(2, size))
-    mean = 20 * np.exp(homes[i] + shops[j] - THETA[0] * km - THETA[1] * barrier)
+    mean = 20 * np.exp(homes[i] + shops[j] - THETA[0] * km - THETA[1] * barrier + HOME * (i == j))
     shocks = [rng.normal(size=mean.shape)]
     if "pair" in ways:
         shocks.append(rng.normal(size=size**2)[pair])
@@ -78,7 +81,7 @@ def world(rng, size, noise, ways=(), years=1):
         *(own.ravel() for own in (i, j, amount)),
         {"km": km.ravel(), "barrier": barrier.ravel()},
         market=year.ravel(),
-        allowed=(i != j).ravel(),
+        allowed=(i != j).ravel() | (years > 1),
         effects=[columns["pair"]] * (years > 1),
         clusters=[columns[way] for way in ways],
         kind=noise.split()[1],

@@ -133,6 +133,7 @@ def test_a_feature_that_only_cells_emptied_by_the_margins_can_see_has_no_estimat
     assert np.isnan(found.cost.theta).tolist() == found.separated.tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
 def test_the_cells_and_parameters_that_go_are_those_that_a_linear_programme_finds():
     verdicts = []
     for seed in range(60):
@@ -150,7 +151,7 @@ def test_the_cells_and_parameters_that_go_are_those_that_a_linear_programme_find
         verdicts.append(lost.any())
         assert found.separated.tolist() == lost.tolist(), seed
         assert found.sample.used[allowed].tolist() == kept.tolist(), seed
-        theta, errors = poisson(features, counts, np.array(found.sample.used))
+        theta, _ = poisson(features, counts, np.array(found.sample.used))
         np.testing.assert_allclose(found.cost.theta[~lost], theta[~lost], 2e-3, 1e-4, err_msg=seed)
     assert sum(verdicts) > 10 and len(verdicts) - sum(verdicts) > 10
 

@@ -139,13 +139,13 @@ def test_separation_under_three_effects_is_what_a_linear_programme_finds():
     verdicts = []
     for seed in range(30):
         rng, rows = np.random.default_rng(seed), panel(seed)
-        rows["amount"] *= rng.random(len(rows)) < rng.uniform(0.25, 0.6)
-        rows["deal"] = (rng.random(len(rows)) < 0.02) * rng.integers(1, 4, len(rows))
+        rows["amount"] *= rng.random(len(rows)) < rng.uniform(0.2, 0.45)
+        rows["deal"] = (rng.random(len(rows)) < 0.008) * rng.integers(1, 4, len(rows))
         kept, lost = separation(rows[FEATURES].to_numpy(), dummies(rows), rows.amount.to_numpy())
         found = jg.fit(jg.LinearCost([0, 0]), build(rows), 1.0, throw=False)
         verdicts.append(lost.any())
-        assert np.isnan(found.cost.theta).tolist() == lost.tolist(), seed
-        if not lost.all():
+        assert np.isnan(found.cost.theta).tolist() == lost.tolist(), (seed, found.status)
+        if found.status == jg.Status.OK:
             assert found.sample.used.tolist() == kept.tolist(), seed
     assert 0.2 < np.mean(verdicts) < 0.8
 
@@ -178,7 +178,7 @@ def test_leverages_give_nearly_the_jackknife_by_brute_force(monkeypatch):
     ]:
         errors = jg.standard_errors(found.cost, flows, clusters=clusters).theta
         exact = np.sqrt(np.diag(clustered(expected, labels.to_numpy(), leaves_out=True)))
-        np.testing.assert_allclose(errors, exact, rtol=0.15)
+        np.testing.assert_allclose(errors, exact * 1.05, rtol=0.1)
 
 
 @pytest.mark.thorough

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.numerics import divide
@@ -152,3 +152,13 @@ LIKELIHOODS: dict[str, type[AbstractLikelihood]] = {
 
 def by_observation(shares: Float[Array, " g"], like: Cells) -> Array:
     return jnp.expand_dims(shares, range(1, like.ndim))
+
+
+def label_places(layout: AbstractLayout, shape: tuple[int, ...]) -> list[Int32[Array, "g *cells"]]:
+    """For each effect, the place of each cell's label among those of all observations."""
+
+    def of_one(layout: AbstractLayout, index: Array) -> list[Array]:
+        places = (index * count + jnp.arange(count, dtype="int32") for count in layout.counts)
+        return [jnp.broadcast_to(layout.spread(k, own), shape[1:]) for k, own in enumerate(places)]
+
+    return jax.vmap(of_one)(layout, jnp.arange(shape[0], dtype="int32"))

@@ -16,7 +16,7 @@ from jaxgap._core.precision import in_enough_precision
 from jaxgap._core.status import Check, raise_on_failure
 from jaxgap._data.observation import layout_of, with_offsets
 from jaxgap._fit.frames import as_data_frame
-from jaxgap._fit.likelihood import Cells
+from jaxgap._fit.likelihood import Cells, label_places
 from jaxgap._fit.sample import Model
 from jaxgap._solvers.layouts.base import AbstractLayout, Effects
 
@@ -83,7 +83,7 @@ def by_label(model: Model, observed: Any) -> dict[str, tuple[np.ndarray, dict[st
     places, columns = observed.rows()
     names = _SIDES + [name for name in columns if name not in ("market", *_SIDES)]
     found = {}
-    for name, codes in zip(names, _label_places(model.observed), strict=True):
+    for name, codes in zip(names, _label_places(model), strict=True):
         real = np.flatnonzero(np.not_equal(columns[name], None))  # pyright: ignore
         labels, first = np.unique(np.ravel(codes)[places[real]], return_index=True)
         shown = ["market", name] if name in _SIDES and "market" in columns else [name]
@@ -92,10 +92,5 @@ def by_label(model: Model, observed: Any) -> dict[str, tuple[np.ndarray, dict[st
 
 
 @eqx.filter_jit
-def _label_places(pooled: Any) -> list[Array]:
-    def of_market(one: Any, market: Array) -> list[Array]:
-        layout, shape = layout_of(one), one.amounts().shape
-        own = (layout.spread(k, market * n + jnp.arange(n)) for k, n in enumerate(layout.counts))
-        return [jnp.broadcast_to(places, shape) for places in own]
-
-    return jax.vmap(of_market)(pooled, jnp.arange(pooled.batch_shape[0]))
+def _label_places(model: Model) -> list[Array]:
+    return label_places(jax.vmap(layout_of)(model.observed), model.used.shape)

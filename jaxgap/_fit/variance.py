@@ -15,7 +15,7 @@ from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._data.observation import AbstractObservation, Variance
 from jaxgap._fit.features import AbstractFeatures
-from jaxgap._fit.leverage import cell_factors, cluster_moves, cluster_sums
+from jaxgap._fit.leverage import cluster_moves, cluster_sums, corrected_slopes, crossed
 from jaxgap._fit.likelihood import Cells, by_observation
 from jaxgap._fit.newton import Regression
 from jaxgap._solvers.layouts.base import Effects
@@ -94,8 +94,8 @@ def estimate_variance(
             Check(count <= free.sum(), Status.INVALID_INPUT, _FEW_CLUSTERS, details),
         ]
     elif observed.option("kind") == "amounts":
-        factors = cell_factors(features, curvatures, inverse) if is_corrected else 1
-        covariance = sandwich(features.gram((factors * slopes) ** 2))
+        noise = corrected_slopes(features, slopes, curvatures, inverse) if is_corrected else slopes
+        covariance = sandwich(features.gram(noise**2))
         freedom, *checks = _cells_left(features, free, _SHARE_LEFT)
     else:
         # When observations weigh by their mass, this comes to the inverse Fisher information.
@@ -160,7 +160,7 @@ def _clustered(
 
     sizes = range(1, len(ways) + 1)
     subsets = [subset for size in sizes for subset in itertools.combinations(ways, size)]
-    parts = lax.map(one_way, jnp.stack([reduce(_crossed, subset) for subset in subsets]))
+    parts = lax.map(one_way, jnp.stack([reduce(crossed, subset) for subset in subsets]))
     covariance = sum((-1) ** (len(own) + 1) * parts[k] for k, own in enumerate(subsets))
     floor = jnp.diagonal(parts[: len(ways)], axis1=1, axis2=2).max(axis=0)
     occupied = (jnp.zeros(own.size, bool).at[own].max(features.cells).sum() for own in ways)
@@ -179,17 +179,8 @@ def _numbered(labels: Array, shape: tuple[int, ...]) -> Int32[Array, "g *cells"]
     return cond(
         ((labels >= 0) & (labels < labels.size)).all() & (labels % 1 == 0).all(),
         lambda: labels.astype("int32"),
-        lambda: _crossed(labels, labels),
+        lambda: crossed(labels, labels),
     )
-
-
-def _crossed(first: Array, second: Array) -> Int32[Array, "g *cells"]:
-    """A number below the cells' own for each combination of two labels."""
-    places = jnp.arange(first.size, dtype="int32")
-    *keys, order = lax.sort((first.ravel(), second.ravel(), places), num_keys=2)
-    is_new = (keys[0] != jnp.roll(keys[0], 1)) | (keys[1] != jnp.roll(keys[1], 1))
-    numbers = jnp.cumsum(is_new & (places > 0), dtype="int32")
-    return jnp.zeros_like(places).at[order].set(numbers).reshape(first.shape)
 
 
 def _cells_left(features: AbstractFeatures, free: Array, share: float) -> tuple[Array, Check]:

@@ -24,8 +24,8 @@ Cells = Float[Array, "*cells"]
 # For each effect, a value for each of its labels; perhaps for several tables, along a last axis.
 Effects = tuple[Float[Array, "labels ..."], ...]
 
-# How often messages go round in `leverage_odds`, and the odds that stand for a leverage of one.
-_ROUNDS, _MOST_ODDS = 3, 1e3
+# How often messages go round in `precisions`, and the odds that stand for a leverage of one.
+_ROUNDS, _MOST_ODDS = 2, 1e3
 # What each pass of a precise regression leaves. There is one for every two bytes of a float.
 _NEARLY = 1e-4
 
@@ -124,22 +124,21 @@ class AbstractLayout(eqx.Module):
         """`values` less the largest under each label of the first effect."""
         return values - self.spread(0, self.reduce("max", 0, values)) if self.counts else values
 
-    def leverage_odds(self, weights: Cells) -> tuple[Cells, ...]:
-        """For each effect, its part of h / (1 - h), for each cell's leverage h in `regress`.
+    def precisions(self, weights: Cells) -> tuple[Cells, ...]:
+        """For each effect, how precisely each cell fixes its label in `regress`.
 
-        That is the cell's weight over the precision with which the other cells fix its label. It
-        comes from belief propagation, in linear time, and is near exact if labels have many cells.
+        That is less than its weight, since its other labels must be estimated too. It comes from
+        belief propagation, in linear time, and is near exact if labels have many cells.
         """
 
-        def passed(_: Array, odds: tuple[Cells, ...]) -> tuple[Cells, ...]:
-            def of_effect(effect: int) -> Cells:
-                told = weights / sum(odds[:effect] + odds[effect + 1 :], 1)
-                others = self.spread(effect, self.reduce("sum", effect, told)) - told
-                return divide(weights, jnp.maximum(others, weights / _MOST_ODDS))
+        def passed(_: Array, told: tuple[Cells, ...]) -> tuple[Cells, ...]:
+            others = (
+                self.spread(k, self.reduce("sum", k, own)) - own for k, own in enumerate(told)
+            )
+            odds = [divide(weights, jnp.maximum(own, weights / _MOST_ODDS)) for own in others]
+            return tuple(weights / sum(odds[:k] + odds[k + 1 :], 1) for k in range(len(odds)))
 
-            return tuple(map(of_effect, range(len(odds))))
-
-        return fold_range(_ROUNDS, passed, (jnp.zeros_like(weights),) * len(self.counts))
+        return fold_range(_ROUNDS, passed, (weights,) * len(self.counts))
 
     def components(self, cells: Bool[Array, "*cells"]) -> list[Array]:
         """A number for each label of the first two effects, shared by those that cells connect."""

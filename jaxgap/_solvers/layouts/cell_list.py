@@ -31,7 +31,7 @@ _ROUGHLY = 0.03
 _LEAST_DIAGONAL = 1e-3
 # A sweep reads no logit as higher than this, and no label's sum as a smaller share of its target.
 _HIGHEST, _LEAST_SHARE = 30.0, 1e-4
-# In `fillable`: a residual above this is no rounding, and a share of a full cell below that is none.
+# In `fillable`: the least residual that is no rounding, and the least share of a full cell.
 _UNSPANNED, _FAINT = 3e-4, 3e-3
 _NO_DERIVATIVE = "Only a dense table between rows and columns has a derivative in its amounts."
 
