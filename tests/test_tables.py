@@ -80,6 +80,17 @@ def test_words_a_named_offset_weights_and_repeats():
         from_rows(ROWS, effects={"bloc": ["p", "q", "p", None]})
 
 
+def test_effects_and_clusters_may_be_tuples_of_columns_or_of_labels():
+    both = ROWS.origin, ROWS.destination
+    zipped = list(zip(*both, strict=True))
+    for options in (
+        {"effects": [both], "clusters": [both]},
+        {"effects": [zipped], "clusters": zipped},
+    ):
+        flows = from_rows(ROWS, **options)
+        assert flows.effects()[2][0].tolist() == flows.clusters[0].tolist() == [3, 0, 2, 1]
+
+
 def test_singles_are_matched_by_label():
     flows = from_rows(ROWS, singles=({"b": 7, "a": 6}, pd.Series({"y": 9, "x": 8})))
     assert flows.plan.tolist() == [[6, 0, 5, 1], [0, 7, 0, 2], [5, 0, 8, 0], [1, 2, 0, 9]]

@@ -1,7 +1,7 @@
 """Flows as a list of cells, under any number of effects."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -66,6 +66,8 @@ class FlowList(AbstractFeatured):
     markets: Labels | None = eqx.field(static=True)
     further: tuple[tuple[str, Labels], ...] = eqx.field(static=True)
 
+    is_table: ClassVar = True
+
     def __init__(
         self,
         rows: Rows,
@@ -81,6 +83,8 @@ class FlowList(AbstractFeatured):
         is_plain: bool,
     ) -> None:
         check_sampling(kind, variance)
+        if taken := {"market", "origin", "destination"} & set(effects):
+            raise ValueError(f"`effects` are further ones, and need other names than {taken}.")
         kept = slice(None) if rows.allowed.all() else rows.allowed
         sides = [unique(side[kept])[1] for side in rows.sides()]
         groups = [*sides, *(codes for _, codes in effects.values())]

@@ -33,7 +33,7 @@ class Rows:
         self._align = Aligner()
         columns = {"origin": origin, "destination": destination, "market": market}
         columns = {k: self._align(k, own, "rows") for k, own in columns.items() if own is not None}
-        self.given = np.size(as_array(columns["origin"]))
+        self.given = np.size(_as_column(columns["origin"]))
         if self.given == 0:
             raise ValueError("The table has no rows.")
 
@@ -130,7 +130,7 @@ class Rows:
         self, name: str, source: Any, convert: Callable | None = None, needed: bool = True
     ) -> np.ndarray:
         """A value for each row. Unless it is `needed`, a pair without a row gets zero."""
-        convert = convert or (lambda _, values: as_array(values))
+        convert = convert or (lambda _, values: values)
         filled: Any = self.allowed if callable(source) else slice(self.given)
         if callable(source):
             *market, origin, destination = (
@@ -247,11 +247,20 @@ def _named(sources: Any) -> dict[Any, Any] | None:
 
 
 def _are_sources(items: list | tuple) -> bool:
-    return callable(first := items[0]) or isinstance(first, tuple) or np.ndim(first) > 0
+    """Not labels, which may be tuples too."""
+    first = items[0]
+    return (
+        _are_sources(first) if isinstance(first, tuple) else callable(first) or np.ndim(first) > 0
+    )
+
+
+def _as_column(values: Any) -> np.ndarray:
+    has_tuples = isinstance(values, list) and values and isinstance(values[0], tuple)
+    return np.fromiter(values, object) if has_tuples else as_array(values)
 
 
 def _sized(name: str, values: Any, length: int) -> np.ndarray:
-    if (values := as_array(values)).shape != (length,):
+    if (values := _as_column(values)).shape != (length,):
         raise ValueError(f"`{name}` has shape {values.shape}, but needs {(length,)}.")
     return values
 

@@ -100,6 +100,8 @@ class AbstractObservation(eqx.Module):
 
     # Whether the amounts are a one-to-one matching, along the diagonal of a square table.
     is_matching: ClassVar[bool] = False
+    # Whether it can list its `rows` with their labels, and so report any that a fit drops.
+    is_table: ClassVar[bool] = False
     # How the optimum moves with what is differentiated, as in `make_optimal_value`.
     motion: ClassVar[Motion] = "constant"
     # Whether the slope of `excess` in the amounts is the gap's, which takes the optimum's duals.

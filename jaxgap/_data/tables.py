@@ -1,7 +1,7 @@
 """Observed tables of mass, and those between two clouds of points."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -36,6 +36,8 @@ class AbstractTable(AbstractTransport):
     kind: eqx.AbstractVar[Kind | None]
     origins: eqx.AbstractVar[Labels | None]
     destinations: eqx.AbstractVar[Labels | None]
+
+    is_table: ClassVar = True
 
     def __check_init__(self) -> None:
         check_sampling(self.kind, self.option("variance"))

@@ -62,11 +62,11 @@ def counterfactual(
     level: float,
     backend: str,
 ) -> Counterfactual:
-    if not isinstance(observed, AbstractFeatured) or type(changed) is not type(observed):
+    if not issubclass(type(observed), AbstractFeatured) or type(changed) is not type(observed):
         raise TypeError("`observed` and `changed` must be `Flows` that were built in the same way.")
     if not 0 < elasticity < np.inf:
         raise ValueError(f"`elasticity` is sigma - 1 and must be positive, not {elasticity!r}.")
-    (places, labels), (others, other_labels) = (own.rows() for own in (observed, changed))  # pyright: ignore[reportAttributeAccessIssue]
+    (places, labels), (others, other_labels) = (own.rows() for own in (observed, changed))
     keys = [key for key in ("market", "origin", "destination") if key in labels]
     same = (np.array_equal(labels[key], other_labels.get(key, ())) for key in keys)
     if not (np.array_equal(places, others) and all(same)):
@@ -122,14 +122,7 @@ def _changes(
     unknown, used = ~model.known & is_moved[1:], model.used[..., None]
     old, moved = jnp.where(used, old, 0)[..., 1:], jnp.where(used, new - old, 0)
     shift = moved[..., 0] + contract("...p,p->...", moved[..., 1:], cost.parameters)
-    problems = (
-        likelihood.layout,
-        likelihood.seen,
-        logits,
-        finite(shift),
-        old,
-        finite(moved[..., 1:]),
-    )
+    problems = likelihood.layout, likelihood.seen, logits, finite(shift), old, moved[..., 1:]
     after, slopes, prices, converged = map_problems(_solve, problems, 1)
 
     def errors(slopes: Array) -> Array:
@@ -160,9 +153,5 @@ def _solve(
     before_slopes = layout.absorb_each(features, jnp.exp(logits))
     after_slopes = sides.absorb_each(before_slopes + moved, jnp.exp(after))
     rises = (after - logits - shift)[..., None], after_slopes - before_slopes - moved
-    effects = split(sides, jnp.concatenate(rises, axis=-1), cells, seen)
-    masses = sides.sums(seen)
-    prices = (
-        jnp.where(m[:, None] > 0, own, jnp.nan) for own, m in zip(effects, masses, strict=True)
-    )
-    return after, (before_slopes, after_slopes), tuple(prices), converged
+    prices = split(sides, jnp.concatenate(rises, axis=-1), cells, seen, jnp.nan)
+    return after, (before_slopes, after_slopes), prices, converged

@@ -57,6 +57,7 @@ def fit(
     Standard errors need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
     Newton's method until the fitted means of its features match the observed ones. Features that
     the data cannot tell apart, and estimates that run to infinity, are failures that name them.
+    A table instead drops its separated cells, and has NaN for the parameters that go with them.
 
     Args:
         cost: The model to fit.

@@ -181,7 +181,7 @@ def prepare_newton(task: Task, start: str) -> NewtonFit:
     checks.append(check_convergence(converged))
     # Within bounds, a parameter cannot be held still for another to stand in for it.
     drops = cost.cone == "free" and task.bounds is None
-    drops = drops and design.gram is not None and not observed.is_matching
+    drops = drops and design.gram is not None and observed.is_table
     problem = task, epsilon, design, regression, first, lower / units, upper / units
     return NewtonFit(*problem, checks, opened, batch_shape, drops, observed.option("variance"))
 
@@ -321,7 +321,7 @@ def _conclude(
     unidentified, sample = design.unidentified, None
     if design.gram is not None and task.normalization != "chance":
         unidentified = from_vector(cost, design.gram.unidentified(term.free()))
-    if not observed.is_matching:
+    if observed.is_table:
         spread = None if sampling is None else sampling.covariance
         sample = Sample.of(observed, stage.batch_shape, cells, from_vector(cost, estimate), spread)
     found = Fit(

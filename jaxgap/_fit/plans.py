@@ -86,14 +86,10 @@ def _couples(
         raise ValueError(
             "In a table with `singles`, staying single costs nothing: drop `unmatched`."
         )
-    (n, m), seen = (
-        people.sides or (0, 0),
-        jnp.where(jnp.asarray(people.allowed), people.plan, 0).sum(-1),
-    )
-    a, b = (
-        own if new is None else new.high
-        for own, new in zip(jnp.split(seen, [n], -1), (a, b), strict=True)
-    )
+    assert people.sides is not None
+    n, m = people.sides
+    seen = over_axes(lambda one: one.margins()[0], len(people.batch_shape))(people)
+    a, b = seen[..., :n] if a is None else a.high, seen[..., n:] if b is None else b.high
     cells = jax.ShapeDtypeStruct((n, m), bool), "rows columns"
     batch_shape(couples=cells, a=(a, "rows"), b=(b, "columns"), allowed=(allowed, "rows columns"))
     everyone = DoubleWord(jnp.concatenate(broadcast_batch(a=(a, "rows"), b=(b, "columns")), -1))

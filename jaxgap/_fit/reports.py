@@ -41,13 +41,10 @@ def _amounts(model: Model) -> tuple[tuple[Cells, Cells], list[Check]]:
 
 
 def fixed_effects(model: Model, observed: Any, backend: str) -> dict[str, Any]:
-    effects = computed(_effects, model)
-    return {
-        name: as_data_frame(labels | {"effect": values.ravel()[places]}, backend)
-        for (name, (places, labels)), values in zip(
-            by_label(model, observed).items(), effects, strict=True
-        )
-    }
+    frames, effects = {}, computed(_effects, model)
+    for effect, (name, (places, labels)) in enumerate(by_label(model, observed).items()):
+        frames[name] = as_data_frame(labels | {"effect": effects[effect].ravel()[places]}, backend)
+    return frames
 
 
 @eqx.filter_jit
@@ -55,27 +52,30 @@ def _effects(model: Model) -> tuple[Effects, list[Check]]:
     likelihood, logits, masses, checks = model.fitted()
     costs = with_offsets(model.in_full().costs(), likelihood.offsets, model.epsilon)
     terms = logits + jnp.log(masses) + costs / model.epsilon
-    problems = likelihood.layout, terms[..., None], model.used, likelihood.seen
-    effects, sums = (
-        map_problems(split, problems, 1),
-        jax.vmap(type(likelihood.layout).sums)(likelihood.layout, likelihood.seen),
-    )
-    return tuple(
-        jnp.where(mass > 0, own[..., 0], -jnp.inf) for own, mass in zip(effects, sums, strict=True)
+
+    def of_market(layout: AbstractLayout, terms: Array, cells: Array, seen: Array) -> Effects:
+        return tuple(own[:, 0] for own in split(layout, terms[..., None], cells, seen, -jnp.inf))
+
+    return map_problems(
+        of_market, (likelihood.layout, terms, model.used, likelihood.seen), 1
     ), checks
 
 
 def split(
-    layout: AbstractLayout, terms: Float[Array, "*cells k"], cells: Array, seen: Array
+    layout: AbstractLayout, terms: Float[Array, "*cells k"], cells: Array, seen: Array, empty: float
 ) -> Effects:
-    """The effects that sum to each of k tables, with equal means on the two sides."""
+    """The effects that sum to each of k tables, with equal means on the two sides.
+
+    A label without mass gets the value `empty`.
+    """
     terms = jnp.where(cells[..., None], terms, 0)
     effects = layout.regress_each(terms, cells.astype(terms.dtype))
     parts, masses = layout.components(cells), layout.sums(seen)
     total = partial(jax.ops.segment_sum, num_segments=2 * max(layout.counts[:2]))
     sums = [total(masses[k][:, None] * effects[k], parts[k]) for k in (0, 1)]
     shift = divide(sums[0] - sums[1], 2 * total(masses[0], parts[0])[:, None])
-    return effects[0] - shift[parts[0]], effects[1] + shift[parts[1]], *effects[2:]
+    effects = effects[0] - shift[parts[0]], effects[1] + shift[parts[1]], *effects[2:]
+    return tuple(jnp.where(mass[:, None] > 0, effects[k], empty) for k, mass in enumerate(masses))
 
 
 def by_label(model: Model, observed: Any) -> dict[str, tuple[np.ndarray, dict[str, np.ndarray]]]:
@@ -84,7 +84,7 @@ def by_label(model: Model, observed: Any) -> dict[str, tuple[np.ndarray, dict[st
     names = _SIDES + [name for name in columns if name not in ("market", *_SIDES)]
     found = {}
     for name, codes in zip(names, _label_places(model), strict=True):
-        real = np.flatnonzero(np.not_equal(columns[name], None))  # pyright: ignore
+        real = np.flatnonzero(columns[name] != np.array(None))
         labels, first = np.unique(np.ravel(codes)[places[real]], return_index=True)
         shown = ["market", name] if name in _SIDES and "market" in columns else [name]
         found[name] = labels, {key: columns[key][real[first]] for key in shown}

@@ -50,9 +50,10 @@ class Sample(eqx.Module):
         covariance: Array | None,
     ) -> "Sample":
         def rows(one: AbstractObservation, cells: Array) -> Array:
-            return sum(
-                jnp.sum(cells & (one.records().copies == k), dtype="int32") // k for k in (1, 2)
-            )  # pyright: ignore[reportReturnType]
+            # In whole numbers, which float32 could not count. No row has more than two copies.
+            return (
+                jnp.sum(cells * jnp.asarray(2 / one.records().copies, "int32"), dtype="int32") // 2
+            )
 
         allowed = pooled.option("allowed")
         allowed = jnp.ones_like(used) if allowed is None else allowed
@@ -60,7 +61,7 @@ class Sample(eqx.Module):
         return Sample(used.reshape(*batch_shape, *used.shape[1:]), *counts, parameters, covariance)
 
     def model(self, cost: Any, epsilon: Array, observed: Any) -> "Model":
-        if not hasattr(observed, "rows"):
+        if not getattr(observed, "is_table", False):
             raise TypeError(f"`observed` must be a table, not {type(observed).__name__}.")
         table = pooled(observed)
         shape = jax.eval_shape(jax.vmap(lambda one: one.amounts()), table).shape
