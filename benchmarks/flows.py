@@ -7,6 +7,7 @@ python -m benchmarks.flows --growth ZONES
 import argparse
 import resource
 from functools import partial, reduce
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -43,11 +44,11 @@ def gravity(rows, features, variance="sandwich", **options):
     return -np.asarray(found.cost.theta), np.asarray(found.standard_errors.theta)
 
 
-def against_pyfixest(name, pyfixest, rows, features, effects, vcov, **options):
+def against_pyfixest(name, pyfixest, rows, features, absorbed, vcov, **options):
     """With the same errors on both sides; then with jaxgap's default, which the peer lacks."""
 
     def theirs():
-        formula = f"amount ~ {' + '.join(features)} | {effects}"
+        formula = f"amount ~ {' + '.join(features)} | {absorbed}"
         found = pyfixest.fepois(formula, rows, vcov=vcov, ssc=pyfixest.ssc(k_adj=False))
         return found.coef().to_numpy(), found.se().to_numpy()
 
@@ -100,9 +101,19 @@ def commuters(zones, is_local, reach=84):
     return pd.DataFrame(columns | {"log_km": log_km, "rail": rail.astype(float)})
 
 
+def commuting(pyfixest):
+    """Among near zones the peer's default solver takes minutes, so there it gets its other one."""
+    model = COMMUTING, "origin + destination", "hetero"
+    name, rows = "12,000 zones, 1,008,000 rows, any partners", commuters(12_000, is_local=False)
+    yield from against_pyfixest(name, pyfixest, rows, *model, kind="amounts")
+    fepois = partial(pyfixest.fepois, demeaner=pyfixest.LsmrDemeaner())
+    by_lsmr, rows = SimpleNamespace(fepois=fepois, ssc=pyfixest.ssc), commuters(12_000, True)
+    yield from against_pyfixest("the nearest partners", by_lsmr, rows, *model, kind="amounts")
+
+
 def growth(zones):
     """Run it in a process of its own, whose peak memory includes Python, JAX and the frame."""
-    rows = commuters(zones)
+    rows = commuters(zones, is_local=False)
     first, again = (
         time_once(partial(gravity, rows, COMMUTING, None, kind="amounts"))[0] for _ in range(2)
     )
@@ -152,10 +163,7 @@ def races(paths, only):
     elif only in (None, "trade") and (pyfixest := peer("pyfixest")):
         yield from trade(paths, pyfixest)
     if only in (None, "commuting") and (pyfixest := peer("pyfixest")):
-        name, model = "commuting, 12,000 zones, 1,008,000 rows", (COMMUTING, "origin + destination")
-        yield from against_pyfixest(
-            name, pyfixest, commuters(12_000), *model, "hetero", kind="amounts"
-        )
+        yield from commuting(pyfixest)
     if only in (None, "bilinear") and (ott := peer("ott")):
         rng = np.random.default_rng(0)
         yield from bilinear("Gaussian", rng.normal(size=(1000, 10)), ott)
@@ -174,7 +182,7 @@ def main():
     if options.growth:
         return growth(options.growth)
     header = ["fit", "peer", "jaxgap, ms", "peer, ms", "ratio", "first call, s", "peer's first, s"]
-    print_table([*header, "answers differ by"], list(races(options.csv, options.only)))
+    print_table([*header, "answers differ by"], races(options.csv, options.only))
 
 
 if __name__ == "__main__":

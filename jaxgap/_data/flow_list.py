@@ -92,10 +92,9 @@ class FlowList(AbstractFeatured):
         self.features, self.remainder = with_remainder(
             "features", table, 1, lambda columns: _resolution(columns[:, 0], sides)
         )
-        self.amount, self.offset, self.weights = (
-            None if own is None else as_floats("amount", own[kept])  # pyright: ignore[reportAttributeAccessIssue]
-            for own in (amount, offset, weights)
-        )
+        self.amount = as_floats("amount", amount[kept])
+        self.offset = None if offset is None else as_floats("offset", offset[kept])
+        self.weights = None if weights is None else as_floats("weights", weights[kept])
         self.places = tuple(jnp.asarray(place[kept], "int32") for place in rows.places)
         self.groups = tuple(map(jnp.asarray, groups))
         self.counts = tuple(int(codes.max()) + 1 for codes in groups)

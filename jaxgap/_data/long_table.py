@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, Literal
 
+import narwhals as nw
 import numpy as np
 
 from jaxgap._core.inputs import as_frame, as_mask, as_numbers, is_categorical
@@ -209,7 +210,7 @@ class Rows:
         for key, source in sources.items():
             name = f"features[{key!r}]"
             series: Any = as_frame(source)
-            is_declared = series is not None and is_categorical(series.dtype)
+            is_declared = is_categorical(getattr(series, "dtype", nw.Unknown()))
             values = self.column(name, source, None if is_declared else _as_numbers_or_text)
             if not is_declared and not _are_words(values, self.allowed):
                 columns[key] = self._finite(name, values)

@@ -99,17 +99,17 @@ class NewtonFit(eqx.Module):
             steps = partial(advance, regression, held)
             run = run_in_stretches(steps, now.run, max_steps, controls.progress)
             run, suspect = _with_flat_cells(regression, held, run)
-            now = now._replace(run=run, count=now.count + 1)
+            now = now._replace(run=run, searches=now.searches + 1)
             return eager_cond(suspect, lambda: _examine(self, term, now), lambda: now)
 
         def goes_on(now: _Search) -> Array:
-            return _goes_on(now.run.finished, now.run.steps, now.count, max_steps)
+            return _goes_on(now.run.finished, now.run.steps, now.searches, max_steps)
 
         last = eager_while(goes_on, search, first)
         found, checks = _conclude(self, term, last, checks, penalty.is_absent())
         end = last.run._replace(history=start.history)
         # Under another penalty, the cells that were dropped may count.
-        return found, checks, eager_cond(last.count > 1, lambda: start, lambda: end)
+        return found, checks, eager_cond(last.searches > 1, lambda: start, lambda: end)
 
     def refusing(self) -> "NewtonFit":
         """The same, with separation a failure."""
@@ -120,7 +120,7 @@ class _Search(NamedTuple):
     run: Iterate
     kept: Kept
     runaways: Bool[Array, " p"]
-    count: Array
+    searches: Array
 
 
 def _goes_on(finished: Array, steps: Array, searches: Array, max_steps: int) -> Array:

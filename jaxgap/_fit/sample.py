@@ -57,8 +57,9 @@ class Sample(eqx.Module):
 
         allowed = pooled.option("allowed")
         allowed = jnp.ones_like(used) if allowed is None else allowed
-        counts = (jax.vmap(rows)(pooled, own).sum() for own in (used, allowed & ~used))
-        return Sample(used.reshape(*batch_shape, *used.shape[1:]), *counts, parameters, covariance)
+        kept, dropped = (jax.vmap(rows)(pooled, own).sum() for own in (used, allowed & ~used))
+        used = used.reshape(*batch_shape, *used.shape[1:])
+        return Sample(used, kept, dropped, parameters, covariance)
 
     def model(self, cost: Any, epsilon: Array, observed: Any) -> "Model":
         if not getattr(observed, "is_table", False):

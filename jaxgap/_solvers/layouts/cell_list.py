@@ -48,7 +48,7 @@ class CellList(AbstractLayout):
         return values.at[self.labels[effect]].get(mode="promise_in_bounds")
 
     def sides(self) -> "CellList":
-        return CellList(self.labels[:2], self.counts[:2])
+        return CellList(labels=self.labels[:2], counts=self.counts[:2])
 
     def regress(self, weights: Cells, sums: Effects, tolerance: ArrayLike) -> Effects:
         """The effect with most labels is eliminated, and conjugate gradients find the others."""
@@ -121,7 +121,8 @@ class CellList(AbstractLayout):
         return cells & ~cond(suspects.any(), drained, lambda: suspects)
 
     def _without(self, effect: int) -> "CellList":
-        return CellList(*(own[:effect] + own[effect + 1 :] for own in (self.labels, self.counts)))
+        labels = self.labels[:effect] + self.labels[effect + 1 :]
+        return CellList(labels=labels, counts=self.counts[:effect] + self.counts[effect + 1 :])
 
     def rescale(self, logits: Cells, seen: Cells) -> Fitted:
         """Sweeps of iterative proportional fitting, between damped Newton steps."""
