@@ -27,6 +27,8 @@ from jaxgap._solvers.transport.scaling import (
 _MOST_GRADIENT_STEPS = 2000
 # How roughly a Newton step on the effects is solved for.
 _ROUGHLY = 0.03
+# A sweep that leaves more than this share of the error is slow.
+_SLOW = 0.4
 # The least share of a label's mass by which its equation is scaled.
 _LEAST_DIAGONAL = 1e-3
 # A sweep reads no logit as higher than this, and no label's sum as a smaller share of its target.
@@ -125,7 +127,7 @@ class CellList(AbstractLayout):
         return CellList(labels=labels, counts=self.counts[:effect] + self.counts[effect + 1 :])
 
     def rescale(self, logits: Cells, seen: Cells) -> Fitted:
-        """Sweeps of iterative proportional fitting, between damped Newton steps."""
+        """Sweeps of iterative proportional fitting, and damped Newton steps once they slow."""
         logits = jnp.where(self.has_mass(seen), logits, -jnp.inf)
         targets, tolerance = self.sums(seen), margin_tolerance(seen.dtype)
 
@@ -134,19 +136,18 @@ class CellList(AbstractLayout):
             return self.reduce("sum", effect, jnp.exp(jnp.minimum(logits, _HIGHEST)) - seen)
 
         def step(state: tuple) -> tuple:
-            logits, _, count = state
-            logits = cond(
-                count == 0, lambda: logits, lambda: self._newton_step(logits, seen, count)
-            )
+            logits, last, is_slow, count = state
+            logits = cond(is_slow, lambda: self._newton_step(logits, seen, count), lambda: logits)
             for effect, target in enumerate(targets):
                 excess = jnp.maximum(divide(misses(effect, logits), target), _LEAST_SHARE - 1)
                 logits = logits - self.spread(effect, jnp.log1p(excess))
             errors = [margin_error(misses(k, logits), own) for k, own in enumerate(targets)]
-            return logits, jnp.max(jnp.array(errors, seen.dtype), initial=0), count + 1
+            error = jnp.max(jnp.array(errors, seen.dtype), initial=0)
+            return logits, error, is_slow | (error > _SLOW * last), count + 1
 
-        start = logits, jnp.array(jnp.inf, seen.dtype), np.int32(0)
-        logits, error, _ = while_loop(
-            lambda s: (s[1] > tolerance) & (s[2] < MAX_STEPS), step, start
+        start = logits, jnp.array(jnp.inf, seen.dtype), jnp.array(False), np.int32(0)
+        logits, error, *_ = while_loop(
+            lambda s: (s[1] > tolerance) & (s[3] < MAX_STEPS), step, start
         )
         return Fitted(logits, error <= tolerance)
 
@@ -160,8 +161,10 @@ class CellList(AbstractLayout):
             rise = jnp.where(plan > 0, length * change, 0)
             return jnp.sum((seen - plan) * rise - plan * (jnp.expm1(rise) - rise))
 
-        lengths = jnp.asarray(STEP_LENGTHS, plan.dtype)
-        return logits + lengths[jnp.argmax(lax.map(gain, lengths))] * change
+        def is_too_long(length: Array) -> Array:
+            return ~(gain(length) > 0) & (length > STEP_LENGTHS[-1])
+
+        return logits + change * while_loop(is_too_long, lambda x: x / 2, jnp.ones_like(reach))
 
     def fit(self, costs: Cells, seen: Cells, epsilon: Float[Array, ""]) -> Fitted:
         logits = jnp.where(self.has_mass(seen), -costs / epsilon, -jnp.inf)
