@@ -89,14 +89,11 @@ def world(rng, size, noise, ways=(), years=1):
 
 
 def coverage(design, size, samples):
-    """Of the default intervals, and of the plain sandwich's."""
     rng, covered = np.random.default_rng(0), []
     for _ in range(samples):
-        build = world(rng, size, *design)
-        fits = (jg.fit(jg.LinearCost(THETA), build(variance=v), 1.0) for v in (None, "sandwich"))
-        tables = [found.table() for found in fits]
-        covered.append([(own.lower < THETA) & (own.upper > THETA) for own in tables])
-    return "{:.1%} ({:.1%})".format(*np.mean(covered, axis=(0, 2)))
+        table = jg.fit(jg.LinearCost(THETA), world(rng, size, *design)(), epsilon=1.0).table()
+        covered.append((table.lower < THETA) & (table.upper > THETA))
+    return f"{np.mean(covered):.1%}"
 
 
 def worlds(sizes, samples):
