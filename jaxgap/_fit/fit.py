@@ -57,6 +57,7 @@ def fit(
     Standard errors need `epsilon > 0`, which also sets the scale. A linear model is then fitted by
     Newton's method until the fitted means of its features match the observed ones. Features that
     the data cannot tell apart, and estimates that run to infinity, are failures that name them.
+    A table instead drops its separated cells, and has NaN for the parameters that go with them.
 
     Args:
         cost: The model to fit.
@@ -156,7 +157,7 @@ def _design(task: Task, penalty: Penalty, controls: Controls) -> NewtonFit | Des
     if task.ambiguity is None and controls.optimizer is None and controls.batch_size is None:
         return stage
     # Nothing helps where the plain fit has no estimate, and that fit can say why.
-    return prepare_descent(task, stage.solve(stage.start, penalty, Controls())[1])
+    return prepare_descent(task, stage.refusing().solve(stage.start, penalty, Controls())[1])
 
 
 def fit_path(
