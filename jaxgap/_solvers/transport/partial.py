@@ -48,11 +48,20 @@ def bordered_weights(a: DoubleWord, b: DoubleWord) -> tuple[DoubleWord, DoubleWo
     return extended(a, b), extended(b, a)
 
 
-def without_border(answer: tuple, a: Array, b: Array, epsilon: Array | None) -> tuple:
-    """The value, plan and duals of the problem as it was posed, from the bordered weights."""
+def without_border(answer: tuple, cost: Array, a: Array, b: Array, epsilon: Array | None) -> tuple:
+    """The value, plan and duals of the problem as it was posed, from the bordered table."""
     value, plan, u, v = answer
     u, v = u[:-1] + v[-1], v[:-1] + u[-1]
-    if epsilon is not None:
+    if epsilon is None:
+        # Those sums can cancel digits. Where mass is left the dual is its price, and never more.
+        u, v = (
+            jnp.where(left > 0, price, jnp.minimum(duals, price))
+            for duals, price, left in (
+                (u, cost[:-1, -1], plan[:-1, -1]),
+                (v, cost[-1, :-1], plan[-1, :-1]),
+            )
+        )
+    else:
         # The border's own entropy is a constant. Without it, moving all or none costs nothing more.
         sums = jnp.stack([b[-1], a[-1]]).astype(value.dtype)
         shifts = epsilon * (log_mass(sums.sum()) - log_mass(sums))

@@ -210,7 +210,7 @@ def _solve_one(
         epsilon = jnp.where(valid, epsilon, 1)
         answer, failures = _entropic(cost, *weights, epsilon=epsilon)
     if prices is not None:  # Only an infinite price can leave the bordered table without a plan.
-        answer = without_border(answer, a.high, b.high, epsilon)
+        answer = without_border(answer, cost.high, a.high, b.high, epsilon)
         failures[0] = Check(failures[0].failed, Status.INFEASIBLE, _OWED)
     checks += [*failures, Check(~jnp.isfinite(answer[0]), Status.INVALID_INPUT, _OVERFLOWS)]
     status = status_of(checks)
