@@ -77,6 +77,9 @@ def test_a_failure_in_a_list_is_named_and_spares_the_rest():
     costs = [np.eye(2), np.full((3, 1), np.inf), -np.eye(3)]
     with pytest.raises(jg.SolveError, match=r"infeasible.*the first is \[1\]"):
         jg.linear_sum_assignment(costs)
+    with pytest.raises(jg.SolveError, match="infeasible"):
+        jax.jit(lambda: jg.linear_sum_assignment(costs))()
+    assert jg.linear_sum_assignment(np.eye(2, dtype=bool), True)[1].tolist() == [0, 1]
     columns = jg.linear_sum_assignment(costs, throw=False)[1]
     assert [own.tolist() for own in columns] == [[1, 0], [-1], [0, 1, 2]]
 

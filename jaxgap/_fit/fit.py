@@ -20,7 +20,7 @@ from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
 from jaxgap._fit.shrunk_fit import fit_shrunk
 from jaxgap._fit.task import Controls, Loss, Normalization, Penalty, Task, run_task
-from jaxgap._fit.trimmed_fit import fit_trimmed
+from jaxgap._fit.trimmed_fit import fit_trimmed, has_pairs
 from jaxgap._optimize.descent import recorded
 
 
@@ -133,10 +133,7 @@ def _fit(
             "`shrinkage` is for a linear model at epsilon=0, with no penalty, `bounds` or "
             "`ambiguity`. Use a `ridge` instead."
         )
-    if (
-        task.loss == "hinge"
-        and jax.eval_shape(lambda o: o.observed_pairs(), task.observed) is not None
-    ):
+    if task.loss == "hinge" and has_pairs(task):
         return fit_trimmed(task, penalty, controls)
     stage = _design(task, penalty, controls)
     return stage.solve(stage.start, penalty, controls)[:2]

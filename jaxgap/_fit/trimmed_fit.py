@@ -51,6 +51,10 @@ class _Attempt(NamedTuple):
     accuracy: Array
 
 
+def has_pairs(task: Task) -> bool:
+    return jax.eval_shape(lambda observed: observed.observed_pairs(), task.observed) is not None
+
+
 def fit_trimmed(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
     whole, checks, far = _screened(task)
 

@@ -259,7 +259,8 @@ def _checks(status: Any, maximize: bool, is_priced: bool) -> tuple[Check, ...]:
 
 def raise_failures(status: np.ndarray, maximize: bool) -> None:
     """For the statuses of problems with no prices."""
-    raise_on_failure(None, _checks(status, maximize, False))
+    with jax.core.eval_context():
+        raise_on_failure(None, _checks(status, maximize, False))
 
 
 def _total(cost: DoubleWord, prices: Prices | None, found: Any) -> Array:

@@ -80,9 +80,7 @@ def _solve_on_device(cost: Any, maximize: bool, throw: bool) -> tuple[Any, Any]:
 
 def _matched_pairs(numpy: ModuleType, columns: Any, count: int) -> tuple[Any, Any]:
     if count == columns.shape[-1]:
-        rows = numpy.arange(count, dtype=columns.dtype).reshape(
-            (1,) * (columns.ndim - 1) + (count,)
-        )
+        rows = numpy.arange(count, dtype=columns.dtype)[(None,) * (columns.ndim - 1)]
     else:
         rows = numpy.argsort(columns < 0, stable=True)[..., :count].astype(columns.dtype)
         columns = numpy.take_along_axis(columns, rows, -1)

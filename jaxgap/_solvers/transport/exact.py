@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 from jaxgap._core.batching import finish_on_host, map_problems
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import cond, while_loop
-from jaxgap._core.numerics import divide, finite, power_of_two
+from jaxgap._core.numerics import finite, power_of_two
 from jaxgap._core.platforms import by_platform
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
@@ -24,13 +24,10 @@ from jaxgap._solvers.assignment.solve import DUAL_LIMIT
 from jaxgap._solvers.refinement import Pass, Shift, no_shift, refine
 from jaxgap._solvers.transport import dual_simplex, simplex
 from jaxgap._solvers.transport.proof import Account, meets_margin
+from jaxgap._solvers.transport.weights import balanced, weight_rounding, word_rounding
 
 # From this size, handing equal weights to the assignment solver repays compiling it too.
 ASSIGNMENT_SIZE = 256
-# How many of its own roundings a margin may be missed by, where the weights do not balance exactly.
-MARGIN_ROUNDINGS = 8
-# A rounding of weights in double words, in squares of one word's. Flows gather that much error.
-_DOUBLE_WORD_ROUNDINGS = 64
 # With this many rows a column, a problem is turned round: the simplex is quick along rows.
 _TALL = 2
 # `DUAL_LIMIT` for duals in double words, whose harm to the plan is measured apart.
@@ -59,12 +56,6 @@ class _Basis(NamedTuple):
     status: Int32[Array, ""]
 
 
-def weight_rounding(a: DoubleWord, b: DoubleWord) -> float:
-    """The share by which rounding may have changed these weights."""
-    eps = float(max(np.finfo(side.high.dtype).eps for side in (a, b)))
-    return eps if a.low is None or b.low is None else _DOUBLE_WORD_ROUNDINGS * eps**2
-
-
 @partial(jax.jit, static_argnames="rounding")
 def exact_plan(
     cost: DoubleWord,
@@ -79,10 +70,7 @@ def exact_plan(
     default their `weight_rounding`. Where a weight is zero the costs may be anything.
     """
     dtype = jnp.result_type(cost.high, a.high, b.high)
-    roundings = (
-        rounding or weight_rounding(a, b),
-        weight_rounding(*(DoubleWord(w.high) for w in (a, b))),
-    )
+    roundings = rounding or weight_rounding(a, b), word_rounding(a, b)
     problem = jax.tree.map(lambda part: jnp.asarray(part, dtype), (cost, a, b, detail))
     together = _BLOCK_CELLS // cost.high.size
     return map_problems(partial(_solve, roundings), problem, 0, together)
@@ -91,27 +79,11 @@ def exact_plan(
 def _solve(
     roundings: tuple[float, float], cost: DoubleWord, a: DoubleWord, b: DoubleWord, detail: Array
 ) -> ExactPlan:
-    a, b, shares = _balanced(a, b, *roundings)
+    a, b, shares = balanced(a, b, *roundings)
     if len(a.high) <= _TALL * len(b.high):
         return _solve_balanced(cost, a, b, shares, detail)
     plan, v, u, status = _solve_balanced(jax.tree.map(jnp.transpose, cost), b, a, shares, detail)
     return ExactPlan(plan.T, u, v, status)
-
-
-def _balanced(
-    a: DoubleWord, b: DoubleWord, rounding: float, eps: float
-) -> tuple[DoubleWord, DoubleWord, Float[Array, " 2"]]:
-    """Weights with equal sums, and the share that each may leave unmoved: at first, and at most."""
-    supply, demand = a.total(), b.total()
-    excess = divide(supply.minus(demand), demand.high)
-    # Counts that balance exactly have not been rounded, and get an exact plan.
-    counts = _are_counts(a, eps) & _are_counts(b, eps) & (excess == 0)
-    # They may have been rounded and then widened, if they fit one word or their sums differ.
-    is_narrow = (a.remainder == 0).all() & (b.remainder == 0).all()
-    first, most = rounding + eps * abs(excess), jnp.where(is_narrow, eps, abs(excess).clip(max=eps))
-    shares = MARGIN_ROUNDINGS * jnp.stack([first, jnp.maximum(first, most)])
-    sides = DoubleWord(a.high, a.remainder), b.plus(DoubleWord(b.high * excess))
-    return *sides, jnp.where(counts, 0, shares)
 
 
 def _solve_balanced(
@@ -176,14 +148,6 @@ class _Masses(NamedTuple):
     mass: DoubleWord
     shares: Float[Array, " 2"]
     unit: Float[Array, ""]
-
-
-def _are_counts(weights: DoubleWord, eps: float) -> Bool[Array, ""]:
-    """Whether the weights are whole, and small enough for their type to tell."""
-    largest = 1 / eps if weights.low is None else eps**-1.5
-    whole = (weights.high == jnp.round(weights.high)) & (weights.remainder % 1 == 0)
-    has_room = (weights.low is not None) & (weights.high.sum() <= eps**-2)
-    return whole.all() & (has_room | (weights.high <= 2 * largest).all())
 
 
 def _by_assignment(cost: Array, weight: Array, cells: int) -> tuple[_Basis, Array, Array]:

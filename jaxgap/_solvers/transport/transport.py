@@ -27,7 +27,7 @@ from jaxgap._solvers.transport.entropic import (
     check_epsilon,
     entropic_value,
 )
-from jaxgap._solvers.transport.exact import ExactPlan, exact_plan, weight_rounding
+from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
 from jaxgap._solvers.transport.partial import (
     bordered_costs,
     bordered_weights,
@@ -35,6 +35,7 @@ from jaxgap._solvers.transport.partial import (
     refuse_fewest,
     without_border,
 )
+from jaxgap._solvers.transport.weights import weight_rounding
 
 # Weights are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-5
