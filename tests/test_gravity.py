@@ -107,14 +107,39 @@ def test_predictions_and_effects_come_with_their_labels():
     for effect in found.effects(flows).values():
         logs += fitted.merge(effect, "left").effect.to_numpy()
     np.testing.assert_allclose(np.exp(logs), fitted.fitted, rtol=1e-4)
-    plan = jg.predict(found.cost, flows, epsilon=1.0)
-    places = fitted.market - 2000, fitted.origin, fitted.destination
-    np.testing.assert_allclose(np.array(plan)[places], fitted.fitted, rtol=1e-4)
     assert jg.transport_gap(found.cost, flows, 1.0) == pytest.approx(float(found.loss), rel=1e-4)
     with pytest.raises(ValueError, match="must be the table that was fitted"):
         found.predict(build(rows[1:], absent="forbidden"))
     with pytest.raises(ValueError, match="has no exact gap"):
         jg.transport_gap(found.cost, flows)
+
+
+def test_a_table_is_not_taken_for_another():
+    rows = panel()
+    flows, changed = build(rows), build(rows.assign(deal=0.0))
+    found, sides = fit(flows), (rows.origin, rows.destination)
+    for call, message in [
+        (lambda: found.predict(changed), "table that was fitted"),
+        (lambda: jg.predict(found.cost, changed, epsilon=1.0), "further effects"),
+        (lambda: found.counterfactual(flows, build(rows, weights=rows.weight**2)), "same amounts"),
+        (lambda: build(rows, effects=sides), "already hold"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    ways = rows.pair, rows.pair.sort_values()
+    errors = [jg.standard_errors(found.cost, flows, clusters=way).theta for way in ways]
+    np.testing.assert_allclose(*errors)
+
+
+def test_bare_categories_and_dates_keep_their_meaning():
+    rows = panel()
+    band = pd.Categorical(rows.pair % 3, [2, 0, 1])
+    columns = rows.origin, rows.destination, rows.amount, {"band": band}
+    flows = jg.Flows.from_table(
+        *columns, market=pd.to_datetime(rows.year.astype(str)).astype("datetime64[ns]")
+    )
+    assert flows.names == ("band[0]", "band[1]")
+    assert [date.year for date in flows.markets] == [2000, 2001, 2002]
 
 
 def test_separated_rows_are_dropped_and_the_rest_is_estimated():

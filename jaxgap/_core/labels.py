@@ -43,6 +43,10 @@ class Labels:
         more = ", ..." * (len(self) > _SHOWN)
         return f"({', '.join(map(repr, self.values[:_SHOWN]))}{more})"
 
+    def where(self, marks: np.ndarray) -> "Labels":
+        """Of a data frame's index."""
+        return self if marks.all() else Labels(self._source[marks])
+
     def agree_with(self, other: "Labels") -> bool:
         mine, theirs = self._source, other._source
         if hasattr(mine, "equals") and hasattr(theirs, "equals"):

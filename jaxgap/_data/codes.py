@@ -25,6 +25,8 @@ def as_array(values: Any) -> np.ndarray:
 def as_codes(name: str, values: Any, where: Callable[[np.ndarray], str] = lambda _: "") -> Coded:
     """`where` describes the marked values, for an error."""
     values = as_array(values)
+    if values.dtype == "datetime64[ns]":  # As Python objects, these would be plain integers.
+        values = values.astype("datetime64[us]")
     if values.dtype == object:
         # Hashing first is ten times quicker than sorting Python objects.
         items = values.ravel().tolist()

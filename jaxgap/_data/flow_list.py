@@ -17,7 +17,7 @@ from jaxgap._core.numerics import finite
 from jaxgap._core.precision import CONSTANT, Remainder, restored, with_remainder
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
-from jaxgap._data.codes import Coded, unique
+from jaxgap._data.codes import Coded, crossed, unique
 from jaxgap._data.featured import AbstractFeatured
 from jaxgap._data.long_table import MOST_ENTRIES, Rows
 from jaxgap._data.observation import Effect, Kind, Records, Variance, check_sampling, layout_of
@@ -64,6 +64,7 @@ class FlowList(AbstractFeatured):
     origins: Labels | None = eqx.field(static=True)
     destinations: Labels | None = eqx.field(static=True)
     markets: Labels | None = eqx.field(static=True)
+    index: Labels | None = eqx.field(static=True, repr=False)
     further: tuple[tuple[str, Labels], ...] = eqx.field(static=True)
 
     is_table: ClassVar = True
@@ -88,6 +89,11 @@ class FlowList(AbstractFeatured):
         kept = slice(None) if rows.allowed.all() else rows.allowed
         sides = [unique(side[kept])[1] for side in rows.sides()]
         groups = [*sides, *(codes for _, codes in effects.values())]
+        if effects and all(_is_absorbed(codes, sides) for codes in groups[2:]):
+            raise ValueError(
+                "The origins' and destinations' own effects already hold all of `effects`. For "
+                "one of each pair, pass effects=[(origin, destination)]."
+            )
         table = np.stack([column[kept] for column in features.values()], axis=-1, dtype=float)
         self.features, self.remainder = with_remainder(
             "features", table, 1, lambda columns: _resolution(columns[:, 0], sides)
@@ -102,6 +108,7 @@ class FlowList(AbstractFeatured):
         self.kind, self.variance, self.is_plain = kind, variance, is_plain
         self.names, self.shape = tuple(map(str, features)), rows.shape
         self.markets, self.origins, self.destinations = rows.axes().values()
+        self.index = rows.index()
         self.further = tuple((name, Labels(own.tolist())) for name, (own, _) in effects.items())
 
     @property
@@ -148,12 +155,12 @@ class FlowList(AbstractFeatured):
 
     def aligner(self) -> Aligner:
         align = Aligner()
-        for axis in ("origins", "destinations", "markets"):
+        for axis in ("origins", "destinations", "markets", "index"):
             align("the table", getattr(self, axis), axis)
         return align
 
     def unlabelled(self) -> Self:
-        return replace(self, origins=None, destinations=None, markets=None, further=())
+        return replace(self, origins=None, destinations=None, markets=None, index=None, further=())
 
     def rows(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """As for dense tables, with a column for each further effect."""
@@ -203,6 +210,10 @@ class FlowList(AbstractFeatured):
 
         tables = jnp.where(self.allowed, self.table(costs), jnp.inf), self.plan
         return map_problems(best, tables, len(self.shape) - 2)[self.places]
+
+
+def _is_absorbed(codes: np.ndarray, sides: list[np.ndarray]) -> bool:
+    return any(crossed(side, codes).max() == side.max() for side in sides)
 
 
 def _resolution(columns: np.ndarray, sides: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

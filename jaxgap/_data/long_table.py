@@ -54,6 +54,13 @@ class Rows:
         *markets, origins, destinations = (Labels(own.tolist()) for own in self.labels)
         return {"markets": (*markets, None)[0], "origins": origins, "destinations": destinations}
 
+    def index(self) -> Labels | None:
+        """That of the allowed rows, if all came from a data frame that has one."""
+        index = self._align.labels("rows")
+        return (
+            None if index is None or len(self.allowed) > self.given else index.where(self.allowed)
+        )
+
     def sides(self) -> list[np.ndarray]:
         """A code for each origin within each market, and for each destination."""
         return [reduce(crossed, [*self.places[:-2], side]) for side in self.places[-2:]]
@@ -131,6 +138,8 @@ class Rows:
         self, name: str, source: Any, convert: Callable | None = None, needed: bool = True
     ) -> np.ndarray:
         """A value for each row. Unless it is `needed`, a pair without a row gets zero."""
+        if isinstance(source, str):
+            raise TypeError(f"`{name}` must be the column itself, not its name {source!r}.")
         convert = convert or (lambda _, values: values)
         filled: Any = self.allowed if callable(source) else slice(self.given)
         if callable(source):
@@ -209,17 +218,14 @@ class Rows:
         columns = {}
         for key, source in sources.items():
             name = f"features[{key!r}]"
-            series: Any = as_frame(source)
-            is_declared = is_categorical(getattr(series, "dtype", nw.Unknown()))
+            is_declared = (order := _categories(source)) is not None
             values = self.column(name, source, None if is_declared else _as_numbers_or_text)
             if not is_declared and not _are_words(values, self.allowed):
                 columns[key] = self._finite(name, values)
                 continue
             labels, codes = self._coded(name, values)
             present = {label: code for code, label in enumerate(labels.tolist())}
-            # Categories sort in the order in which they were declared.
-            order = series.drop_nulls().unique().sort().to_list() if is_declared else present
-            for label in [label for label in order if label in present][1:]:
+            for label in [label for label in order or present if label in present][1:]:
                 columns[f"{key}[{label}]"] = self.spread(codes == present[label])
         if not columns:
             raise ValueError("`features` is empty, or has only one category: give at least one.")
@@ -230,6 +236,15 @@ class Rows:
         table = np.zeros(self.shape, values.dtype)
         table[*self.places] = values
         return table
+
+
+def _categories(source: Any) -> list | None:
+    """In the order in which they were declared, if they were."""
+    series: Any = as_frame(source)
+    if is_categorical(getattr(series, "dtype", nw.Unknown())):
+        return series.drop_nulls().unique().sort().to_list()
+    # pandas also has categories that are no series, as `cut` makes of an array.
+    return list(source.categories) if series is None and hasattr(source, "categories") else None
 
 
 def named_sources(features: Any) -> dict[Any, Any]:

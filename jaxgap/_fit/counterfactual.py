@@ -25,6 +25,7 @@ from jaxgap._solvers.transport.entropic import check_convergence
 _COLUMNS = "before", "after", "after_error", "change", "std_error"
 
 _NO_ESTIMATE = "`changed` changes {culprits}, which separation has left without an estimate."
+_OTHER_AMOUNTS = "`changed` must have the same amounts, weights and singles as `observed`."
 _NOT_FINITE = "`changed` has a NaN or infinite feature."
 
 
@@ -71,6 +72,11 @@ def counterfactual(
     same = (np.array_equal(labels[key], other_labels.get(key, ())) for key in keys)
     if not (np.array_equal(places, others) and all(same)):
         raise ValueError("`changed` must have the same allowed rows as `observed`, in one order.")
+    if len(changed.names) != len(observed.names):
+        raise ValueError(
+            f"`changed` has the features {changed.names}, but the fit has {observed.names}. For a "
+            "change that empties or adds a category, give its dummies as numbers in both tables."
+        )
     flows, *prices = computed(_changes, model, pooled(changed))
     flows = {name: flows[name].ravel()[places].astype(float) for name in _COLUMNS}
     flows |= intervals(flows["change"], flows.pop("std_error"), freedom, level)
@@ -136,8 +142,10 @@ def _changes(
     flows["after_error"] = flows["after"] * errors(slopes[1])
     flows["change"] = jnp.where(model.used, after - logits, jnp.nan)
     flows["std_error"] = jnp.where(model.used, errors(slopes[1] - slopes[0]), jnp.nan)
+    seen, kept = (jax.vmap(lambda one: one.amounts())(own) for own in (model.observed, changed))
     return (flows, *prices), [
         *checks,
+        Check(~jnp.allclose(seen, kept, atol=0), Status.INVALID_INPUT, _OTHER_AMOUNTS),
         Check(~jnp.isfinite(moved).all(), Status.INVALID_INPUT, _NOT_FINITE),
         Check(unknown.any(), Status.UNBOUNDED, _NO_ESTIMATE, {}, cost.parameter_names(), unknown),
         check_convergence(converged),

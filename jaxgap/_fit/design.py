@@ -31,7 +31,8 @@ _MOST_CORRELATION = 0.99
 
 _ADDITIVE = (
     "Not identified: {culprits}. On the allowed cells such a feature is a term of the origin plus "
-    "a term of the destination (to six digits), which the margins absorb. Drop it, or fix it."
+    "a term of the destination plus one of any further effect, such as the pair's (to six digits). "
+    "The effects absorb it. Drop it, or fix it."
 )
 _COLLINEAR = (
     "Not identified: {culprits}. Once terms of the origin alone and of the destination alone are "

@@ -323,7 +323,8 @@ def _conclude(
         unidentified = from_vector(cost, design.gram.unidentified(term.free()))
     if observed.is_table:
         spread = None if sampling is None else sampling.covariance
-        sample = Sample.of(observed, stage.batch_shape, cells, from_vector(cost, estimate), spread)
+        model = cost.with_parameters(from_vector(cost, estimate))
+        sample = Sample.of(observed, stage.batch_shape, cells, model, spread)
     found = Fit(
         cost=as_model(estimate),
         loss=nan_unless_ok(stage.epsilon * run.value, status),

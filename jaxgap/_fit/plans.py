@@ -59,7 +59,12 @@ def predict_plan(
 def _listed_plans(
     cost: AbstractCost, listed: FlowList, a: Any, b: Any, epsilon: Any, allowed: Any, prices: Any
 ) -> tuple[Array, list[Check]]:
-    """As dense tables. Under new margins, further effects keep the values that they had."""
+    """As dense tables."""
+    if len(listed.effects()) > 2:
+        raise ValueError(
+            "A cost alone does not hold a table's further effects. Use the fit's own `predict`, or "
+            "for other features its `counterfactual`."
+        )
     present, checks = listed.allowed, []
     is_as_seen = all(given is None for given in (a, b, allowed, prices))
     if listed.is_plain and (epsilon is None or not is_as_seen):
@@ -71,7 +76,7 @@ def _listed_plans(
         if is_as_seen:
             return plan, checks
         if prices is not None:
-            raise ValueError("`unmatched` takes no table with `effects`, an `offset` or `weights`.")
+            raise ValueError("`unmatched` takes no table with an `offset`, `weights` or repeats.")
         costs, present = -epsilon * jnp.log(plan), plan > 0
     dense = Flows(jnp.where(present, costs, jnp.nan)[..., None], plan, present)
     plans, failures = _observed_plans(LinearCost([1]), dense, a, b, epsilon, allowed, prices)

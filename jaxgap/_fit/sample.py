@@ -13,7 +13,11 @@ from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.likelihood import Cells, Poisson, by_observation
 from jaxgap._solvers.transport.entropic import check_convergence
 
-_ANOTHER_TABLE = "`observed` must be the table that was fitted."
+_ANOTHER_TABLE = (
+    "`observed` must be the table that was fitted. For other features, use `counterfactual`."
+)
+# Costs that agree to this share of the largest are the same, in whatever precision.
+_SAME = 1e-4
 
 
 class Sample(eqx.Module):
@@ -40,13 +44,15 @@ class Sample(eqx.Module):
     # With any values that fit the rows used, in place of those that separation took.
     parameters: Array = eqx.field(repr=False)
     covariance: Float[Array, "p p"] | None = eqx.field(repr=False)
+    # Those of the cells used, by which the table is known again.
+    costs: Float[Array, "*batch_and_cells"] = eqx.field(repr=False)
 
     @staticmethod
     def of(
         pooled: AbstractObservation,
         batch_shape: tuple[int, ...],
         used: Bool[Array, "g *cells"],
-        parameters: Array,
+        cost: Any,
         covariance: Array | None,
     ) -> "Sample":
         def rows(one: AbstractObservation, cells: Array) -> Array:
@@ -58,8 +64,9 @@ class Sample(eqx.Module):
         allowed = pooled.option("allowed")
         allowed = jnp.ones_like(used) if allowed is None else allowed
         kept, dropped = (jax.vmap(rows)(pooled, own).sum() for own in (used, allowed & ~used))
-        used = used.reshape(*batch_shape, *used.shape[1:])
-        return Sample(used, kept, dropped, parameters, covariance)
+        costs = jnp.where(used, jax.vmap(lambda one: one.costs(cost))(pooled), 0)
+        used, costs = (own.reshape(*batch_shape, *own.shape[1:]) for own in (used, costs))
+        return Sample(used, kept, dropped, cost.parameters, covariance, costs)
 
     def model(self, cost: Any, epsilon: Array, observed: Any) -> "Model":
         if not getattr(observed, "is_table", False):
@@ -70,7 +77,8 @@ class Sample(eqx.Module):
             raise ValueError(f"{_ANOTHER_TABLE} Its cells had shape {self.used.shape}.")
         known = jnp.isfinite(cost.parameters)
         cost = cost.with_parameters(self.parameters)
-        return Model(cost, known, self.covariance, epsilon, table, self.used.reshape(shape))
+        cells = self.used.reshape(shape), self.costs.reshape(shape)
+        return Model(cost, known, self.covariance, epsilon, table, *cells)
 
 
 class Model(NamedTuple):
@@ -83,6 +91,7 @@ class Model(NamedTuple):
     epsilon: Float[Array, ""]
     observed: Any
     used: Bool[Array, "g *cells"]
+    fitted_costs: Cells
 
     def costs(self) -> Cells:
         return jax.vmap(lambda one: one.costs(self.cost))(self.observed)
@@ -91,10 +100,13 @@ class Model(NamedTuple):
         """The likelihood, its logits, and the amount that a share of one stands for."""
         amounts, masses = jax.vmap(lambda one: (one.amounts(), one.mass()))(self.observed)
         likelihood = Poisson.of(self.observed, self.used)
-        logits, converged = likelihood.fit(self.costs(), self.epsilon)
+        costs = self.costs()
+        logits, converged = likelihood.fit(costs, self.epsilon)
+        moved = jnp.abs(jnp.where(self.used, costs, 0) - self.fitted_costs).max()
         # A market that was given no weight has no cell in use.
         is_weighed = self.used.any(range(1, self.used.ndim), keepdims=True)
         is_other = (is_weighed & ~self.used & (amounts > 0)).any()
+        is_other |= moved > _SAME * jnp.abs(self.fitted_costs).max()
         checks = [
             Check(is_other, Status.INVALID_INPUT, _ANOTHER_TABLE),
             check_convergence(converged),

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgap._core.broadcast import over_axes
-from jaxgap._core.labels import Aligner
 from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure
 from jaxgap._core.trees import replace
@@ -56,7 +55,7 @@ def standard_errors(
         observed: The data that it was fitted to. A table needs a `kind`, or clusters.
         epsilon: As given to `fit`.
         clusters: A label for each cell of a table, in place of the table's own. Several ways
-            are given as to `Flows`. A `FlowList` takes one for each allowed row, in order.
+            are given as to `Flows`. A `FlowList` takes one for each allowed row.
         weights: As given to `fit`.
         loss: As given to `fit`.
         variance: `"corrected"` or the plain `"sandwich"`, in place of the table's own choice.
@@ -106,9 +105,8 @@ def _with_clusters(observed: AbstractObservation, clusters: Any) -> AbstractObse
             raise ValueError(f"`clusters` has shape {labels.shape}, but the cells have {shape}.")
         return jnp.broadcast_to(labels, shape)
 
-    # A list of cells has no axes to match labels along.
-    align, axes = (observed.aligner(), CELLS) if len(shape) > 1 else (Aligner(), "rows")
-    labels = as_clusters(align, clusters, axes, len(shape))
+    axes = CELLS if len(shape) > 1 else "index"
+    labels = as_clusters(observed.aligner(), clusters, axes, len(shape))
     return replace(observed, clusters=jax.tree.map(spread, labels))
 
 
