@@ -133,12 +133,12 @@ def test_a_table_is_not_taken_for_another():
 
 def test_bare_categories_and_dates_keep_their_meaning():
     rows = panel()
-    band = pd.Categorical(rows.pair % 3, [2, 0, 1])
-    columns = rows.origin, rows.destination, rows.amount, {"band": band}
+    band, code = pd.Categorical(rows.pair % 3, [2, 0, 1]), (rows.pair % 2).map("{:02}".format)
+    columns = rows.origin, rows.destination, rows.amount, {"band": band, "code": code}
     flows = jg.Flows.from_table(
         *columns, market=pd.to_datetime(rows.year.astype(str)).astype("datetime64[ns]")
     )
-    assert flows.names == ("band[0]", "band[1]")
+    assert flows.names == ("band[0]", "band[1]", "code[01]")
     assert [date.year for date in flows.markets] == [2000, 2001, 2002]
 
 

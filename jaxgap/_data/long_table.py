@@ -239,12 +239,20 @@ class Rows:
 
 
 def _categories(source: Any) -> list | None:
-    """In the order in which they were declared, if they were."""
+    """Those declared, in their order; an empty list for codes; and None for anything else."""
     series: Any = as_frame(source)
     if is_categorical(getattr(series, "dtype", nw.Unknown())):
         return series.drop_nulls().unique().sort().to_list()
     # pandas also has categories that are no series, as `cut` makes of an array.
-    return list(source.categories) if series is None and hasattr(source, "categories") else None
+    if series is None and hasattr(source, "categories"):
+        return list(source.categories)
+    # Text such as "01" is a code, and no number.
+    values = as_array(source).ravel()
+    return [] if values.dtype.kind in "OU" and any(map(_is_code, values.tolist())) else None
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, str) and len(value) > 1 and value[0] == "0" and value.isdigit()
 
 
 def named_sources(features: Any) -> dict[Any, Any]:
