@@ -1,6 +1,7 @@
 """The interface of observations."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -272,6 +273,12 @@ def layout_of(observed: AbstractObservation) -> AbstractLayout:
     ]
     labels = tuple(jnp.broadcast_to(jnp.asarray(own, "int32"), shape) for own, _ in pairs)
     return CellList(labels=labels, counts=tuple(int(count) for _, count in pairs))
+
+
+def along_one_axis(observed: AbstractObservation) -> Any:
+    """With its batch axes, if any, made one."""
+    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
+    return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), observed)
 
 
 def with_offsets(costs: Cells, offsets: Cells | None, epsilon: Array) -> Cells:

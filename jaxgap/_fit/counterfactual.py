@@ -16,9 +16,10 @@ from jaxgap._core.batching import map_problems
 from jaxgap._core.numerics import contract, finite
 from jaxgap._core.status import Check, Status
 from jaxgap._data.featured import AbstractFeatured
+from jaxgap._data.observation import along_one_axis
 from jaxgap._fit.frames import as_data_frame, intervals
 from jaxgap._fit.reports import by_label, computed, split
-from jaxgap._fit.sample import Model, pooled
+from jaxgap._fit.sample import Model
 from jaxgap._solvers.layouts.base import AbstractLayout, Cells
 from jaxgap._solvers.transport.entropic import check_convergence
 
@@ -77,7 +78,7 @@ def counterfactual(
             f"`changed` has the features {changed.names}, but the fit has {observed.names}. For a "
             "change that empties or adds a category, give its dummies as numbers in both tables."
         )
-    flows, *prices = computed(_changes, model, pooled(changed))
+    flows, *prices = computed(_changes, model, along_one_axis(changed.unlabelled()))
     flows = {name: flows[name].ravel()[places].astype(float) for name in _COLUMNS}
     flows |= intervals(flows["change"], flows.pop("std_error"), freedom, level)
     sides = list(by_label(model, observed).values())[:2]

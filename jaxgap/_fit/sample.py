@@ -1,6 +1,5 @@
 """What a fit remembers of its table, and the fitted model that it rebuilds from that."""
 
-import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.status import Check, Status
-from jaxgap._data.observation import AbstractObservation
+from jaxgap._data.observation import AbstractObservation, along_one_axis
 from jaxgap._fit.likelihood import Cells, Poisson, by_observation
 from jaxgap._solvers.transport.entropic import check_convergence
 
@@ -71,7 +70,7 @@ class Sample(eqx.Module):
     def model(self, cost: Any, epsilon: Array, observed: Any) -> "Model":
         if not getattr(observed, "is_table", False):
             raise TypeError(f"`observed` must be a table, not {type(observed).__name__}.")
-        table = pooled(observed)
+        table = along_one_axis(observed.unlabelled())
         shape = jax.eval_shape(jax.vmap(lambda one: one.amounts()), table).shape
         if self.used.shape != (*observed.batch_shape, *shape[1:]):
             raise ValueError(f"{_ANOTHER_TABLE} Its cells had shape {self.used.shape}.")
@@ -120,8 +119,3 @@ class Model(NamedTuple):
 
     def in_full(self) -> "Model":
         return self._replace(observed=self.observed.in_full())
-
-
-def pooled(observed: AbstractObservation) -> Any:
-    axes, count = len(observed.batch_shape), math.prod(observed.batch_shape)
-    return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), observed.unlabelled())

@@ -22,7 +22,7 @@ from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import as_data, as_parameters, refuse_derivatives, replace
 from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.wrapped import as_cost
-from jaxgap._data.observation import AbstractObservation, check_observation
+from jaxgap._data.observation import AbstractObservation, along_one_axis, check_observation
 from jaxgap._losses.transport_gap import as_weights, pooling_shares
 from jaxgap._optimize.constraints import as_bounds
 from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
@@ -141,11 +141,8 @@ class Task(eqx.Module):
 
     def pooled(self) -> tuple["Task", list[Check]]:
         """With the observations along one axis and weights that sum to one, in one precision."""
-        axes, count = len(self.observed.batch_shape), math.prod(self.observed.batch_shape)
         shares, checks = pooling_shares(self.observed, self.weights)
-        observed, shares = jax.tree.map(
-            lambda leaf: leaf.reshape(count, *leaf.shape[axes:]), (self.observed, shares)
-        )
+        observed, shares = along_one_axis(self.observed), shares.ravel()
         cost, epsilon, ball = self.cost, self.epsilon, self.ambiguity
         if self.is_linear:
             floats = jax.tree.leaves(eqx.filter(observed, eqx.is_inexact_array))
