@@ -11,6 +11,7 @@ from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
+from jaxgap._core.sparse import Candidates
 from jaxgap._core.status import SolveError, Status
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._costs.bilinear import BilinearCost
@@ -41,7 +42,8 @@ from jaxgap._losses.regularizers import Regularizer
 from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
 from jaxgap._optimize.constraints import reference_projection
 from jaxgap._optimize.minimize import Minimum, minimize
-from jaxgap._solvers.assignment.assign import Assignment, assign
+from jaxgap._solvers.assignment.assign import assign
+from jaxgap._solvers.assignment.result import Assignment
 from jaxgap._solvers.assignment.scipy_style import linear_sum_assignment
 from jaxgap._solvers.transport.transport import Transport, transport
 
@@ -54,6 +56,7 @@ __all__ = [
     "Assignment",
     "BilinearCost",
     "CVaRAmbiguitySet",
+    "Candidates",
     "ChiSquareAmbiguitySet",
     "Counterfactual",
     "Coupling",

@@ -33,10 +33,15 @@ def bucket(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def padded(values: Any, *sizes: int) -> np.ndarray:
-    """With zeros after it, so that its last axes have these sizes."""
+def coarse_bucket(size: int, least: int) -> int:
+    """For what costs little to pad: a few powers of two from `least`, and then `bucket`."""
+    return max(1 << (size - 1).bit_length(), least) if size <= 8 * least else bucket(size)
+
+
+def padded(values: Any, *sizes: int, fill: int = 0) -> np.ndarray:
+    """With `fill` after it, so that its last axes have these sizes."""
     values = np.asarray(values)
-    whole = np.zeros(values.shape[: -len(sizes)] + sizes, values.dtype)
+    whole = np.full(values.shape[: -len(sizes)] + sizes, fill, values.dtype)
     whole[*map(slice, values.shape)] = values
     return whole
 

@@ -126,7 +126,10 @@ def _padded_matchings(cost: AbstractCost, *problem: Any) -> tuple[Array, list[Ch
     size = bucket(max(n, m))
     sides = jax.tree.map(lambda part: padded(part, size, part.shape[1]), (x, y))
     masks = padded_mask(x_mask, n, size), padded_mask(y_mask, m, size)
-    rest = None if allowed is None else padded(allowed, size, size), prices and prices.padded(size)
+    rest = (
+        None if allowed is None else padded(allowed, size, size),
+        prices and prices.padded(size, size),
+    )
     columns, checks = in_enough_precision(_matchings, cost, *sides, *masks, *rest)
     return jax.device_put(np.asarray(columns)[..., :n]), checks
 

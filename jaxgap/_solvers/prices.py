@@ -43,8 +43,12 @@ class Prices(eqx.Module):
 
         return jax.tree.map(convert, self)
 
-    def padded(self, size: int) -> "Prices":
-        return jax.tree.map(lambda side: side if side.shape[-1] == 1 else padded(side, size), self)
+    def padded(self, *shape: int) -> "Prices":
+        pairs = zip(self.sides(), shape, strict=True)
+        rows, columns = (
+            side if side.shape[-1] == 1 else padded(side, size) for side, size in pairs
+        )
+        return Prices(rows, columns, self.fewest)
 
     def astype(self, dtype: DTypeLike) -> "Prices":
         return jax.tree.map(lambda part: part.astype(dtype), self)

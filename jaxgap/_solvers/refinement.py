@@ -22,7 +22,7 @@ MOST_PASSES = 8
 # A cost is blurred once fewer than this many of its bits lie above the duals' rounding.
 _SHARP_BITS, _NEARLY = 9, 16
 # A pass must shrink the duals by this factor, or they are as small as the problem allows.
-_PROGRESS = 16
+PROGRESS = 16
 
 
 class Shift(NamedTuple):
@@ -69,7 +69,9 @@ class Blur(NamedTuple):
     hidden: Float[Array, "*batch"]
 
 
-def measure_blur(found: Pass, detail: ArrayLike) -> Blur:
+def measure_blur(
+    used: Float[Array, "*batch cells"], prices: Float[Array, "*batch cells"], detail: ArrayLike
+) -> Blur:
     """Blurred if rounding hides a `detail`, or half of the costs other than the dearest.
 
     If it nearly hides all of those, the dearest are sentinels and not a heavy tail.
@@ -85,12 +87,12 @@ def measure_blur(found: Pass, detail: ArrayLike) -> Blur:
         marks = lesser, hidden, sizes < _NEARLY * rounding
         return jnp.where(marks[2], sizes, 0), *(mark.astype(sizes.dtype) for mark in marks)
 
-    dearest, size = sweep("max max", magnitudes, found.used, found.prices)
+    dearest, size = sweep("max max", magnitudes, used, prices)
     rounding = size * (np.finfo(size.dtype).eps * 2**_SHARP_BITS)
     limits = dearest[..., None], rounding[..., None]
-    total, lesser, hidden, nearly = sweep("sum sum sum sum", counts, found.used, *limits)
+    total, lesser, hidden, nearly = sweep("sum sum sum sum", counts, used, *limits)
     blurred = ((hidden > 0) & (2 * hidden >= lesser)) | ((nearly > 1) & (nearly >= lesser))
-    return Blur(found.solved & (blurred | (detail < rounding)), size, divide(total, nearly))
+    return Blur(blurred | (detail < rounding), size, divide(total, nearly))
 
 
 class _State(NamedTuple):
@@ -122,17 +124,17 @@ def refine(
         found = solve(shift, first)
         # An answer that collects every bonus is optimal however large they are.
         sound = first | (found.solved & ~(wanted & found.spare).any(-1))
-        blurred, size, hidden = measure_blur(found, detail)
+        blurred, size, hidden = measure_blur(found.used, found.prices, detail)
         better = _State(
             answer=found.answer,
             duals=shift.moved(found.row_duals, found.column_duals),
             size=size,
             bonus=jnp.maximum(32 * np.finfo(size.dtype).eps * size, 64 * hidden),
             has_spares=found.spare.any(-1),
-            going=blurred & (size <= now.size / _PROGRESS) & (size > 0),
+            going=found.solved & blurred & (size <= now.size / PROGRESS) & (size > 0),
             passes=None,
         )
-        same = now._replace(bonus=_PROGRESS * now.bonus, going=now.going & found.solved)
+        same = now._replace(bonus=PROGRESS * now.bonus, going=now.going & found.solved)
         following = _choose(now.going & sound, better, same._replace(passes=None))
         return following._replace(passes=now.passes + 1)
 

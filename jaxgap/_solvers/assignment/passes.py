@@ -50,7 +50,7 @@ def unchecked(job: Job) -> Pairing:
 def once(job: Job) -> Pairing:
     """Quickest to run and to compile. A blurred answer has the status NOT_CONVERGED."""
     found = _attempt(job, None, True)
-    blurred = measure_blur(found, job.detail).blurred
+    blurred = found.solved & measure_blur(found.used, found.prices, job.detail).blurred
     status = jnp.where(blurred, np.int32(Status.NOT_CONVERGED), found.answer.status)
     return found.answer._replace(status=status)
 

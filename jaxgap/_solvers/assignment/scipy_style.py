@@ -9,9 +9,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgap._core.inputs import as_numbers
-from jaxgap._solvers.assignment.assign import assign, raise_failures
+from jaxgap._core.inputs import as_numbers, is_traced
+from jaxgap._core.sparse import is_sparse
+from jaxgap._solvers.assignment.assign import assign
 from jaxgap._solvers.assignment.host import match_on_host, suits_host
+from jaxgap._solvers.assignment.result import raise_failures
 
 
 def linear_sum_assignment(
@@ -40,6 +42,8 @@ def linear_sum_assignment(
         >>> jg.linear_sum_assignment([np.eye(2), np.ones((1, 1))])[1]
         [array([1, 0]), array([0])]
     """
+    if is_sparse(cost_matrix):
+        return _solve_sparse(cost_matrix, maximize, throw)
     if not _is_ragged(cost_matrix):
         return _solve_each([as_numbers("cost_matrix", cost_matrix)], maximize, throw)[0]
     pairs = _solve_each([as_numbers("cost_matrix", cost) for cost in cost_matrix], maximize, throw)
@@ -76,6 +80,14 @@ def _solve_on_device(cost: Any, maximize: bool, throw: bool) -> tuple[Any, Any]:
     with jax.core.eval_context():
         columns = np.array(assign(cost, maximize, throw=throw).columns, np.intp)
     return _matched_pairs(np, columns, min(cost.shape[-2:]))
+
+
+def _solve_sparse(cost: Any, maximize: bool, throw: bool) -> tuple[Any, Any]:
+    found = assign(cost, maximize, throw=throw)
+    count = min(found.columns.shape[-1], found.column_duals.shape[-1])
+    if is_traced(found) or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cost)):
+        return _jitted_pairs(jnp, found.columns, count)
+    return _matched_pairs(np, np.array(found.columns, np.intp), count)
 
 
 def _matched_pairs(numpy: ModuleType, columns: Any, count: int) -> tuple[Any, Any]:

@@ -25,11 +25,21 @@ _traced_once = partial(jax.jit, inline=True)
 def as_one_function(function: Callable, *args: Any) -> Any:
     """Have XLA compile nested loops whole, as jax 0.12 does unasked. It is up to 11 times faster.
 
-    `function` may hold no sort, scatter or matrix product, nor a reduction longer than `LANES`.
+    `function` may hold no sort, scatter or matrix product, nor a reduction longer than `LANES`, nor
+    a vector operation so long that XLA would share it between threads.
     """
     (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*args))
     marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
     return structure.unflatten([marked, *rest])
+
+
+def as_one_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """For the body of a loop in `as_one_function` that takes more than eight operations.
+
+    If two of them touch long arrays, jax 0.12 would run them side by side, ten times slower. Older
+    versions would not, and abort on one function inside another.
+    """
+    return step if jax.__version_info__ < (0, 12) else partial(as_one_function, step)
 
 
 def _index(place: Any) -> Array:

@@ -1,0 +1,1 @@
+"""Assignment on a list of entries, in memory linear in their number."""
