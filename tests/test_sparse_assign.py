@@ -71,7 +71,9 @@ def test_prices_of_any_size(size):
 
 def test_infeasible_patterns_are_told_from_feasible_ones():
     cost, dense = problems((60, 60), "float32", feasible=False)
-    sizes = [(maximum_bipartite_matching(scipy.sparse.csr_array(d < inf)) >= 0).sum() for d in dense]
+    sizes = [
+        (maximum_bipartite_matching(scipy.sparse.csr_array(d < inf)) >= 0).sum() for d in dense
+    ]
     found, feasible = jg.assign(cost, throw=False), np.equal(sizes, 60)
     assert 3 < feasible.sum() < len(dense) - 3
     np.testing.assert_array_equal(found.status, np.where(feasible, 0, jg.Status.INFEASIBLE))

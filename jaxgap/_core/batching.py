@@ -123,6 +123,17 @@ def finish_on_host(solve: Callable, problem: tuple, found: Any, done: Any) -> An
     return over_batch(finish_batch, None, (problem, found, done), 0)
 
 
+def in_turn_on_cpu(solve: Callable, batch: tuple) -> Any:
+    """`solve(*problem)` along the leading axis. An accelerator hands the batch to its host."""
+
+    def in_turn(batch: tuple) -> Any:
+        if len(jax.tree.leaves(batch)[0]) != 1:
+            return lax.map(lambda problem: solve(*problem), batch)
+        return _map(lambda _, problem: solve(*problem), None, batch)
+
+    return by_platform(in_turn, partial(on_host, in_turn), batch)
+
+
 def over_batch(solve_batch: Callable, shared: Any, args: Any, batch_ndim: int) -> Any:
     """`solve_batch(shared, args)`, with the leading axes of `args` and of any `vmap` made one.
 

@@ -69,10 +69,10 @@ def count_cores() -> int:
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
+def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count_cores(), "jaxgap")
 
 
 def on_all_cores(run: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
     """JAX's thread-local settings do not reach `run`."""
-    return list(_pool().map(run, jobs) if len(jobs) > 1 < count_cores() else map(run, jobs))
+    return list(pool().map(run, jobs) if len(jobs) > 1 < count_cores() else map(run, jobs))

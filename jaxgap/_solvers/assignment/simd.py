@@ -18,6 +18,8 @@ from jaxgap._solvers.assignment.problem import INT, Lanes
 LANES = 32
 # Longer vectors are folded by a loop over blocks, so that the code stops growing.
 UNROLLED, BLOCK = 2048, 256
+# jax 0.12 leaves loops over shorter arrays alone.
+_LONG = 2**13
 
 _traced_once = partial(jax.jit, inline=True)
 
@@ -33,13 +35,14 @@ def as_one_function(function: Callable, *args: Any) -> Any:
     return structure.unflatten([marked, *rest])
 
 
-def as_one_step(step: Callable[..., Any]) -> Callable[..., Any]:
+def as_one_step(length: int, step: Callable[..., Any]) -> Callable[..., Any]:
     """For the body of a loop in `as_one_function` that takes more than eight operations.
 
-    If two of them touch long arrays, jax 0.12 would run them side by side, ten times slower. Older
-    versions would not, and abort on one function inside another.
+    If two touch arrays of a great `length`, jax 0.12 would run them side by side, ten times
+    slower. Older versions would not, and abort on one function inside another.
     """
-    return step if jax.__version_info__ < (0, 12) else partial(as_one_function, step)
+    is_spared = length < _LONG or jax.__version_info__ < (0, 12)
+    return step if is_spared else partial(as_one_function, step)
 
 
 def _index(place: Any) -> Array:

@@ -9,7 +9,8 @@ from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import log_mass
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check
-from jaxgap._solvers.prices import Prices, bordered, check_values
+from jaxgap._solvers.prices import Prices, check_values
+from jaxgap._solvers.transport.cells import AbstractCells
 
 
 def refuse_fewest(prices: Prices | None) -> None:
@@ -26,12 +27,12 @@ def check_live_prices(prices: Prices, a: Array, b: Array) -> Check:
     )
 
 
-def bordered_costs(cost: DoubleWord, prices: Prices) -> DoubleWord:
+def bordered_costs(cells: AbstractCells, cost: DoubleWord, prices: Prices) -> DoubleWord:
     rows, columns = prices.sides()
-    high = bordered(cost.high, rows.high, columns.high)
+    high = cells.bordered(cost.high, rows.high, columns.high)
     if cost.low is None:
         return DoubleWord(high)
-    return DoubleWord(high, bordered(cost.low, rows.remainder, columns.remainder))
+    return DoubleWord(high, cells.bordered(cost.low, rows.remainder, columns.remainder))
 
 
 def bordered_weights(a: DoubleWord, b: DoubleWord) -> tuple[DoubleWord, DoubleWord]:
@@ -48,22 +49,22 @@ def bordered_weights(a: DoubleWord, b: DoubleWord) -> tuple[DoubleWord, DoubleWo
     return extended(a, b), extended(b, a)
 
 
-def without_border(answer: tuple, cost: Array, a: Array, b: Array, epsilon: Array | None) -> tuple:
+def without_border(
+    cells: AbstractCells, answer: tuple, cost: Array, a: Array, b: Array, epsilon: Array | None
+) -> tuple:
     """The value, plan and duals of the problem as it was posed, from the bordered table."""
     value, plan, u, v = answer
+    plan, *left_out = cells.parted(plan)
     u, v = u[:-1] + v[-1], v[:-1] + u[-1]
     if epsilon is None:
         # Those sums can cancel digits. Where mass is left the dual is its price, and never more.
         u, v = (
             jnp.where(left > 0, price, jnp.minimum(duals, price))
-            for duals, price, left in (
-                (u, cost[:-1, -1], plan[:-1, -1]),
-                (v, cost[-1, :-1], plan[-1, :-1]),
-            )
+            for duals, price, left in zip((u, v), cells.parted(cost)[1:], left_out, strict=True)
         )
     else:
         # The border's own entropy is a constant. Without it, moving all or none costs nothing more.
         sums = jnp.stack([b[-1], a[-1]]).astype(value.dtype)
         shifts = epsilon * (log_mass(sums.sum()) - log_mass(sums))
         value, u, v = value - jnp.sum(sums * shifts), u - shifts[0], v - shifts[1]
-    return value, plan[:-1, :-1], u, v
+    return value, plan, u, v

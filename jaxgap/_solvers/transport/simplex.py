@@ -24,7 +24,8 @@ from jaxgap._core.numerics import divide
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment import simd
 from jaxgap._solvers.assignment.problem import INT, Index
-from jaxgap._solvers.assignment.simd import get, put
+from jaxgap._solvers.assignment.simd import get
+from jaxgap._solvers.transport.cells import AbstractBlocks
 from jaxgap._solvers.transport.proof import meets_margin
 from jaxgap._solvers.transport.tree import Arc, Tree, add_flow, flow_at, hang, pivot
 
@@ -32,8 +33,6 @@ PRICE_GROWTH = 4
 MAX_PIVOTS_PER_NODE = 2000
 # A round that takes longer than this is going in circles on rounding errors.
 USUAL_PIVOTS_PER_NODE = 100
-# Up to this width, the better arc of two rows saves more in pivots than a row costs to scan.
-_NARROW = 512
 
 MOVING, SHEDDING, CLOSING, DONE = (INT(stage) for stage in range(4))
 
@@ -41,7 +40,7 @@ MOVING, SHEDDING, CLOSING, DONE = (INT(stage) for stage in range(4))
 class Network(NamedTuple):
     """The nodes are those of a `Tree`. The two sides' masses have the same sum, near one."""
 
-    cost: Float[Array, "rows width"]
+    blocks: AbstractBlocks
     mass: DoubleWord
     allowance: Float[Array, " nodes"]
     # Feasible duals. Artificial arcs first cost `price` more than these, and if mass is left on
@@ -58,30 +57,6 @@ class _Round(NamedTuple):
     price: Float[Array, ""]
     pivots_left: Index
     stranded: Any
-
-
-class _Ring(NamedTuple):
-    """The blocks of costs that are worth scanning: the parts of the rows that have mass."""
-
-    following: Int32[Array, " blocks"]
-    size: Index
-
-
-def _ring(network: Network) -> _Ring:
-    rows, width = network.cost.shape
-    parts = -(-width // simd.UNROLLED)
-
-    def link(step: Array, state: tuple) -> tuple:
-        following, nearest, count = state
-        block = (2 * len(following) - 1 - step) % len(following)
-        has_mass = get(network.mass.high, width + block // parts) > 0
-        following = put(following, block, nearest)
-        return following, jnp.where(has_mass, block, nearest), count + has_mass
-
-    # Backwards, and twice round so that the last blocks learn of the first.
-    start = jnp.zeros(rows * parts, INT), INT(0), INT(0)
-    following, _, count = fold_range(2 * rows * parts, link, start)
-    return _Ring(following, count // 2)
 
 
 def solve(network: Network) -> tuple[Tree, Int32[Array, ""]]:
@@ -101,15 +76,16 @@ def solve(network: Network) -> tuple[Tree, Int32[Array, ""]]:
     budget = INT(min(MAX_PIVOTS_PER_NODE * len(index), 2**31 - 1))
     trail = jnp.zeros(2 * len(index), INT)
     start = _Round(tree, trail, MOVING, network.price, budget, np.False_)
-    end = while_loop(lambda now: now.stage < DONE, partial(_play, network, _ring(network)), start)
+    ring = network.blocks.ring(network.mass.high)
+    end = while_loop(lambda now: now.stage < DONE, partial(_play, network, ring), start)
     status = jnp.where(_meets_margins(network, end.tree), Status.OK, Status.NOT_CONVERGED)
     status = jnp.where(end.stranded, Status.INFEASIBLE, status)
     return end.tree, jnp.where(end.pivots_left > 0, status, Status.NOT_CONVERGED).astype(INT)
 
 
-def _play(network: Network, ring: _Ring, now: _Round) -> _Round:
+def _play(network: Network, ring: tuple, now: _Round) -> _Round:
     """Solve at this round's price, and choose the next round."""
-    tree, width, allowance = now.tree, network.cost.shape[1], network.allowance
+    tree, width, allowance = now.tree, network.blocks.width, network.allowance
     moving, shedding = now.stage == MOVING, now.stage == SHEDDING
     artificial = tree.parent == tree.root
     unlimited = moving | (shedding & artificial & (tree.flow.high > allowance))
@@ -155,12 +131,11 @@ def _rehung(tree: Tree) -> Tree:
 
 
 def _descend(
-    network: Network, ring: _Ring, tree: Tree, now: _Round, tolls: Array
+    network: Network, ring: tuple, tree: Tree, now: _Round, tolls: Array
 ) -> tuple[Tree, Array, Index]:
     """Pivot until no arc pays."""
-    (rows, width), (following, live) = network.cost.shape, ring
-    parts = len(following) // rows
-    length = -(-width // parts)
+    blocks, width, (following, live) = network.blocks, network.blocks.width, ring
+    as_step = partial(simd.as_one_step, len(tolls))
     real, root = tolls.dtype.type, tree.root
     eps = np.finfo(real).eps
     is_capped = now.stage != MOVING
@@ -175,28 +150,24 @@ def _descend(
             noise = eps * (abs(u) + abs(v)) * (1 + jnp.sqrt(depth) / 2)
             return (u - (arc.cost - v)) - (noise + least)
 
-        def arc_at(cell: Array) -> Arc:
-            return Arc(width + cell[0], cell[1], get(get(network.cost, cell[0]), cell[1]))
-
+        @as_step
         def scan(state: tuple) -> tuple:
             # With more than eight results to compute, XLA does not compile a loop whole.
             scanned, block, best, most = state
             block = get(following, block)
-            row = lax.div(block, INT(parts))
-            first = jnp.minimum(lax.rem(block, INT(parts)) * length, width - length)
-            costs = lax.dynamic_slice_in_dim(get(network.cost, row), first, length)
-            slack = costs - lax.dynamic_slice_in_dim(tree.dual, first, length)
-            cell = jnp.stack([row, first + simd.most_negative(slack - get(tree.dual, width + row))])
-            paid = gain(arc_at(cell))
+            cell = blocks.best_cell(block, tree.dual)
+            paid = gain(blocks.arc_at(cell))
             return scanned + 1, block, jnp.where(paid > most, cell, best), jnp.fmax(paid, most)
 
         def goes_on(state: tuple) -> Array:
-            return (state[0] < live) & ((state[0] < 1 + (width <= _NARROW)) | (state[-1] <= 0))
+            return (state[0] < live) & ((state[0] < blocks.compared()) | (state[-1] <= 0))
 
+        @as_step
         def to_root(turn: Array, best: tuple[Arc, Array]) -> tuple[Arc, Array]:
-            # The turn is zero. Unless this depends on it, XLA computes it for every pivot.
-            is_open = (tree.capacity > turn.astype(real)) & (tree.capacity < np.inf)
-            node = simd.most_negative(jnp.where(is_open, tolls - tree.dual, 1))
+            # The turn is zero. What does not depend on it, XLA computes for every pivot.
+            capacity, slack = tree.capacity + turn.astype(real), tolls + turn.astype(real)
+            is_open = (capacity > 0) & (capacity < np.inf)
+            node = simd.most_negative(jnp.where(is_open, slack - tree.dual, 1))
             ends = jnp.where(node < width, root, node), jnp.where(node < width, node, root)
             arc = Arc(*ends, get(tolls, node))
             better = get(is_open, node) & (gain(arc) > best[1])
@@ -204,9 +175,12 @@ def _descend(
 
         start: tuple = (INT(0), last_block, jnp.zeros(2, INT), real(0))
         _, block, cell, most = while_loop(goes_on, scan, start)
-        arc, most = fold_range((now.stage == SHEDDING).astype(INT), to_root, (arc_at(cell), most))
+        arc, most = fold_range(
+            (now.stage == SHEDDING).astype(INT), to_root, (blocks.arc_at(cell), most)
+        )
         return block, arc, most > 0
 
+    @as_step
     def step(state: tuple) -> tuple:
         tree, trail, block, pivots_left, _ = state
         # A small dual below a large one in the tree has the large one's error.
@@ -214,9 +188,8 @@ def _descend(
             USUAL_PIVOTS_PER_NODE * len(tolls)
         )
         block, arc, found = improving_arc(tree, block, rounding * jnp.maximum(overdue**4 - 1, 0))
-        tree, trail = fold_range(
-            found.astype(INT), lambda _, state: pivot(*state, width, arc, is_capped), (tree, trail)
-        )
+        enter = as_step(lambda _, state: pivot(*state, width, arc, is_capped))
+        tree, trail = fold_range(found.astype(INT), enter, (tree, trail))
         return tree, trail, block, pivots_left - 1, found
 
     start: tuple = (tree, now.trail, INT(0), now.pivots_left, np.True_)

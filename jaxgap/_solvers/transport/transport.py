@@ -1,8 +1,9 @@
 """The public `transport`: exact or entropic, between any weights."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, DTypeLike, Float, Int32
 
 from jaxgap._core.broadcast import broadcast
+from jaxgap._core.cores import across_cores
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import as_costs, as_numbers
@@ -18,9 +20,12 @@ from jaxgap._core.labels import Aligner
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.programs import releasing_programs
 from jaxgap._core.slopes import slope_only
+from jaxgap._core.sparse import Pattern, is_sparse, read_costs
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.trees import replace
 from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, read_prices
 from jaxgap._solvers.refinement import integer_detail
+from jaxgap._solvers.transport.cells import AbstractCells, Entries, Table
 from jaxgap._solvers.transport.entropic import (
     as_epsilon,
     check_convergence,
@@ -28,6 +33,8 @@ from jaxgap._solvers.transport.entropic import (
     entropic_value,
 )
 from jaxgap._solvers.transport.exact import ExactPlan, exact_plan
+from jaxgap._solvers.transport.host import on_few_shapes
+from jaxgap._solvers.transport.listed import listed_entropic_value
 from jaxgap._solvers.transport.partial import (
     bordered_costs,
     bordered_weights,
@@ -40,8 +47,8 @@ from jaxgap._solvers.transport.weights import weight_rounding
 # Weights are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-5
 _INFEASIBLE = (
-    "The forbidden cells (+inf) leave no plan that moves `a` to `b`: allow more cells, or pass "
-    "`unmatched`, a finite price for the mass that is left."
+    "The forbidden cells (+inf, or absent) leave no plan that moves `a` to `b`: allow more cells, "
+    "or pass `unmatched`, a finite price for the mass that is left."
 )
 _OWED = "Not all the mass that `unmatched` prices at +inf can be moved. Give finite prices."
 _UNEQUAL = (
@@ -60,7 +67,8 @@ class Transport(eqx.Module):
 
     Attributes:
         value: The least cost, which is $a \cdot u + b \cdot v$.
-        plan: The mass moved from each row to each column.
+        plan: The mass moved from each row to each column. For a sparse cost it is a matrix of the
+            same kind, or for `Candidates` an array like their costs.
         row_duals: $u$.
         column_duals: $v$.
         status: A `Status` for each problem.
@@ -71,7 +79,7 @@ class Transport(eqx.Module):
     """
 
     value: Float[Array, "*batch"]
-    plan: Float[Array, "*batch n m"]
+    plan: Any
     row_duals: Float[Array, "*batch n"]
     column_duals: Float[Array, "*batch m"]
     status: Int32[Array, "*batch"]
@@ -95,10 +103,11 @@ def transport(
 
     Its gradient is the plan in the cost, and the duals (up to a constant) in the weights. With
     `epsilon > 0` the plan and the duals are differentiable too, and so Hessians are right. With
-    `epsilon=0` those derivatives raise an error.
+    `epsilon=0` or a sparse cost, those derivatives raise an error.
 
     Args:
         cost: Costs of shape `(..., n, m)`. `+inf` forbids a cell. Leading axes are a batch.
+            In a SciPy or JAX sparse matrix, or `Candidates`, an absent entry is forbidden.
         a: Non-negative weights or counts, of shape `(..., n)`. The default is uniform,
             with the sum of `b` or else 1.
         b: The same, of shape `(..., m)`, with the same sum as `a` unless `unmatched` is given.
@@ -125,28 +134,56 @@ def transport(
          [0.13 0.37]]
     """
     align = Aligner()
-    cost, a, b = (
-        align("cost", cost, "rows columns"),
-        align("a", a, "rows"),
-        align("b", b, "columns"),
+    sparse = read_costs("cost", cost) if is_sparse(cost) else None
+    cost = sparse.outline() if sparse else as_numbers("cost", align("cost", cost, "rows columns"))
+    a, b = (
+        None if side is None else as_numbers(name, align(name, side, axis))
+        for name, side, axis in (("a", a, "rows"), ("b", b, "columns"))
     )
-    cost, epsilon = as_numbers("cost", cost), as_epsilon(epsilon)
-    a, b = as_margin("a", a), as_margin("b", b)
-    prices = read_prices(unmatched, align)
-    check_shapes(
+    epsilon, prices = as_epsilon(epsilon), read_prices(unmatched, align)
+    batch = check_shapes(
         prices,
         cost=(cost, "rows columns"),
         a=(a, "rows"),
         b=(b, "columns"),
         epsilon=(epsilon, ""),
     )
-    if 0 in cost.shape[-2:] and prices is None:
+    if 0 in cost.shape[-2:] and (prices is None or sparse):
         raise ValueError(f"`cost` has shape {cost.shape}, but needs at least one row and column.")
-    whole = not jnp.issubdtype(cost.dtype, jnp.floating)
-    detail = integer_detail(sum(cost.shape[-2:])) if whole else np.inf
-    prices = None if prices is None else prices.as_words(cost)
-    result, checks = solve_transport(as_costs("cost", cost), a, b, epsilon, detail, prices)
-    return raise_on_failure(result, checks) if throw else result
+    solve = partial(_solve_batch, batch, epsilon, prices)
+    if sparse:
+        result, checks = solve(sparse.values, a, b, sparse.pattern)
+    elif prices is None and not batch:
+        result, checks = on_few_shapes(solve, cost, a, b, epsilon is None)
+    else:
+        result, checks = solve(cost, a, b)
+    result = raise_on_failure(result, checks) if throw else result
+    return replace(result, plan=sparse.like(result.plan)) if sparse else result
+
+
+def _solve_batch(
+    batch: tuple[int, ...],
+    epsilon: Array | None,
+    prices: Prices | None,
+    cost: Any,
+    a: Any,
+    b: Any,
+    pattern: Pattern | None = None,
+) -> tuple[Transport, list[Check]]:
+    whole, axes = not jnp.issubdtype(cost.dtype, jnp.floating), 1 if pattern else 2
+    detail = integer_detail(sum(pattern.shape if pattern else cost.shape[-2:])) if whole else np.inf
+    sides, prices = (as_margin("a", a), as_margin("b", b)), prices and prices.as_words(cost)
+    arguments = as_costs("cost", cost), *sides, epsilon, detail, prices, pattern
+    count, cells = math.prod(batch[:1]), math.prod((*batch, *cost.shape[-axes:]))
+
+    def is_batched(argument: Any, core: int) -> Any:
+        shapes = map(np.shape, jax.tree.leaves(argument))
+        return {len(own) - core == len(batch) and own[:1] == batch[:1] for own in shapes}
+
+    marks = list(map(is_batched, arguments, (axes, 1, 1, 0, 0, 1, 1)))
+    # Where only one side's prices have the batch's axes, they cannot be cut as one.
+    cells *= all(len(own) < 2 for own in marks)
+    return across_cores(solve_transport, count, cells, tuple(map(any, marks)), *arguments)
 
 
 def as_margin(name: str, weights: Any) -> DoubleWord | None:
@@ -161,14 +198,30 @@ def solve_transport(
     epsilon: Array | None,
     detail: ArrayLike = np.inf,
     prices: Prices | None = None,
+    pattern: Pattern | None = None,
 ) -> tuple[Transport, list[Check]]:
     """`transport` for arrays of the right shapes. It never raises; `epsilon=None` is exact."""
     refuse_fewest(prices)
-    a, b = complete_weights(a, b, cost.high.shape[-2:], cost.high.dtype)
+    a, b = complete_weights(
+        a, b, pattern.shape if pattern else cost.high.shape[-2:], cost.high.dtype
+    )
     dtype = jnp.result_type(cost.high, a.high, b.high)
     cost, epsilon, prices = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon, prices))
     problem = cost, a, b, epsilon, jnp.asarray(detail, dtype), prices
-    return broadcast(_solve_one, [2, 1, 1, 0, 0, 1], *problem)
+    if pattern is None:
+        solve = partial(_solve_one, Table(cost.high.shape[-2:]), [])
+        return broadcast(solve, [2, 1, 1, 0, 0, 1], *problem)
+    return broadcast(_solve_listed, [1, 1, 1, 1, 0, 0, 1], pattern, *problem)
+
+
+def _solve_listed(pattern: Pattern, cost: DoubleWord, *rest: Any) -> tuple[Transport, list[Check]]:
+    checks, inside = [pattern.check(cost.high != jnp.inf)], pattern.among(None, None)
+    # One more, so that there is always a cell.
+    places = (jnp.pad(jnp.where(inside, x, 0), (0, 1)) for x in (pattern.rows, pattern.columns))
+    cost = jax.tree.map(partial(jnp.pad, pad_width=(0, 1)), cost)
+    cost = cost.where(jnp.pad(inside, (0, 1)), jnp.inf)
+    found, checks = _solve_one(Entries(*places, shape=pattern.shape), checks, cost, *rest)
+    return replace(found, plan=found.plan[:-1]), checks
 
 
 def complete_weights(
@@ -185,6 +238,8 @@ def complete_weights(
 
 
 def _solve_one(
+    inner: AbstractCells,
+    checks: list[Check],
     cost: DoubleWord,
     a: DoubleWord,
     b: DoubleWord,
@@ -192,11 +247,13 @@ def _solve_one(
     detail: Array,
     prices: Prices | None,
 ) -> tuple[Transport, list[Check]]:
-    checks = _check_inputs(cost.high, a.high, b.high, prices)
+    checks = checks + _check_inputs(inner, cost.high, a.high, b.high, prices)
     checks += [] if epsilon is None else [check_epsilon(epsilon)]
     # A bad problem is swapped for an easy one, which keeps NaN out of its neighbours' gradients.
     valid = status_of(checks) == Status.OK
-    given = cost if prices is None else bordered_costs(cost, prices)
+    given = cost if prices is None else bordered_costs(inner, cost, prices)
+    cells = inner if prices is None else inner.with_border()
+    entries = cast(Entries, cells) if cost.high.ndim == 1 else None
     cost = given.where(jnp.isfinite(given.high), jnp.inf).where(valid, 0)
     # With no mass, the exact solver reads no cost, and so needs no clean copy of them.
     rounding, filler = weight_rounding(a, b), float(epsilon is not None)
@@ -204,22 +261,24 @@ def _solve_one(
     a, b = (a, b) if prices is None else bordered_weights(a, b)
     if epsilon is None:
         answer, failures = _exact(
-            cost.high, a.high, b.high, partial(exact_plan, given, a, b, detail, rounding)
+            cost.high, a.high, b.high, partial(exact_plan, given, a, b, detail, rounding, entries)
         )
     else:
         weights = (side.high.astype(epsilon.dtype) for side in (a, b))
         epsilon = jnp.where(valid, epsilon, 1)
-        answer, failures = _entropic(cost, *weights, epsilon=epsilon)
+        answer, failures = _entropic(entries, cost, *weights, epsilon=epsilon)
     if prices is not None:  # Only an infinite price can leave the bordered table without a plan.
-        answer = without_border(answer, cost.high, a.high, b.high, epsilon)
+        answer = without_border(inner, answer, cost.high, a.high, b.high, epsilon)
         failures[0] = Check(failures[0].failed, Status.INFEASIBLE, _OWED)
     checks += [*failures, Check(~jnp.isfinite(answer[0]), Status.INVALID_INPUT, _OVERFLOWS)]
     status = status_of(checks)
     return Transport(*(nan_unless_ok(part, status) for part in answer), status), checks  # pyright: ignore[reportCallIssue]
 
 
-def _check_inputs(cost: Array, a: Array, b: Array, prices: Prices | None) -> list[Check]:
-    live = (a > 0)[:, None] & (b > 0)[None]
+def _check_inputs(
+    cells: AbstractCells, cost: Array, a: Array, b: Array, prices: Prices | None
+) -> list[Check]:
+    live = cells.between(a > 0, b > 0)
     sums = {"a": a.sum(), "b": b.sum()}
     faults = {
         "`a` must hold finite, non-negative weights.": ~jnp.all((a >= 0) & (a < jnp.inf)),
@@ -258,11 +317,18 @@ def _exact(
     ]
 
 
-def _entropic(cost: DoubleWord, a: Array, b: Array, epsilon: Array) -> tuple[tuple, list[Check]]:
+def _entropic(
+    entries: Entries | None, cost: DoubleWord, a: Array, b: Array, epsilon: Array
+) -> tuple[tuple, list[Check]]:
     total = a.sum()
     a, b = divide(a, total), divide(b, b.sum())
-    value, found = entropic_value(cost, a, b, epsilon)
-    return (total * value, total * found.plan(a, b), found.row_duals, found.column_duals), [
+    if entries is None:
+        value, found = entropic_value(cost, a, b, epsilon)
+        plan = found.plan(a, b)
+    else:
+        value, found = listed_entropic_value(entries, cost, a, b, epsilon)
+        plan = found.mass
+    return (total * value, total * plan, found.row_duals, found.column_duals), [
         Check(found.infeasible, Status.INFEASIBLE, _INFEASIBLE),
         check_convergence(found.converged),
     ]

@@ -4,6 +4,7 @@ The basis is a tree over the columns, the rows and an artificial root, kept stro
 that ties cannot cycle (Ahuja, Magnanti and Orlin, 1993, chapter 11).
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import fold_range, while_loop
 from jaxgap._core.sweep import stored
 from jaxgap._solvers.assignment.problem import INT, NONE, Index
-from jaxgap._solvers.assignment.simd import get, put
+from jaxgap._solvers.assignment.simd import as_one_step, get, put
 
 
 class Tree(NamedTuple):
@@ -103,15 +104,16 @@ def _link(tree: Tree, first: Index, second: Index) -> Tree:
 
 def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> tuple[Tree, Array]:
     """Send as much as can go along `arc`. `trail` is scratch space, twice the tree's size."""
-    size = INT(len(tree.parent))
+    size = len(tree.parent)
 
     def shrinks(node: Array, on_column_side: Any) -> Array:
         return (node < width) == on_column_side
 
+    @partial(as_one_step, size)
     def climb(cycle: _Cycle) -> _Cycle:
         side = get(tree.depth, cycle.nodes[1]) > get(tree.depth, cycle.nodes[0])
         node, length = (jnp.where(side, pair[1], pair[0]) for pair in cycle[:2])
-        here = _Block(flow_at(tree.flow, node), side * size + length)
+        here = _Block(flow_at(tree.flow, node), side * INT(size) + length)
         blocks = shrinks(node, side) & _precedes(here.room, cycle.block.room, on_a_tie=side)
         return _Cycle(
             _both(side, get(tree.parent, node), cycle.nodes),
@@ -124,6 +126,7 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
     cycle = _Cycle(arc[:2], (INT(0), INT(0)), _Block(DoubleWord(zero + np.inf, zero), NONE), trail)
     apexes, lengths, block, trail = while_loop(lambda c: c.nodes[0] != c.nodes[1], climb, cycle)
 
+    @partial(as_one_step, size)
     def fill(side: Array, state: tuple[_Block, Index]) -> tuple[_Block, Index]:
         """An arc to the root may fill up first: one that grows atop this side, or the new one."""
         length = jnp.where(side, lengths[1], lengths[0])
@@ -134,8 +137,9 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
         return _select(fills, (_Block(DoubleWord(jnp.maximum(left, 0), zero), place), node), state)
 
     sides = jnp.where(is_capped & (apexes[0] == tree.root), INT(2), INT(0))
-    (amount, top), full = fold_range(sides, fill, (block, size - 1))
+    (amount, top), full = fold_range(sides, fill, (block, INT(size - 1)))
 
+    @partial(as_one_step, size)
     def push(step: Array, flow: DoubleWord) -> DoubleWord:
         side = step >= lengths[0]
         node = get(trail, step + side * (size - lengths[0]))
@@ -145,7 +149,7 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
     tree = tree._replace(flow=flow, capacity=put(tree.capacity, full, 0))
 
     def exchange(_: Array, tree: Tree) -> Tree:
-        foot, anchor = (top >= size) * size, jnp.where(top >= size, arc.row, arc.column)
+        foot, anchor = (top >= size) * INT(size), jnp.where(top >= size, arc.row, arc.column)
         return _rethread(
             _turn(tree, trail, foot, top, (anchor, amount, arc.cost)), trail, foot, top
         )
@@ -156,6 +160,7 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
 def _turn(tree: Tree, trail: Array, foot: Index, top: Index, entering: tuple) -> Tree:
     """The stem runs from the entering arc up to the leaving one, and is turned upside down."""
 
+    @partial(as_one_step, len(tree.parent))
     def turn(step: Array, arcs: tuple) -> tuple:
         node, lower = get(trail, top - step), get(trail, jnp.maximum(top - step - 1, foot))
         parent, flow, cost = arcs

@@ -6,7 +6,7 @@ from jaxtyping import Array
 from jaxgap._core.loops import while_loop
 from jaxgap._core.sweep import stored
 from jaxgap._solvers.assignment.problem import INT, Index
-from jaxgap._solvers.assignment.simd import as_one_step, get, put
+from jaxgap._solvers.assignment.simd import get, put
 from jaxgap._solvers.assignment.sparse.graph import Graph, Market, two_least
 
 # A bid takes nearly all of its lead, and no epsilon on top. Most rows then hold their best column
@@ -23,7 +23,7 @@ def bid_until_matched(
     def wrapped(place: Array) -> Array:
         return jnp.where(place < ring, place, place - ring)
 
-    @as_one_step
+    @graph.as_step
     def bid(state: tuple) -> tuple:
         (owner, entries, duals, excess, queue), head, waiting, bids = state
         row = get(queue, head)

@@ -26,6 +26,9 @@ class Graph(NamedTuple):
     columns: Int32[Array, " entries"]
     costs: Float[Array, " entries"]
 
+    def as_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return as_one_step(len(self.costs), step)
+
     def span(self, row: Index) -> tuple[Array, Array]:
         return get(self.starts, row), get(self.starts, row + 1)
 
@@ -47,7 +50,7 @@ class Market(NamedTuple):
 
 def when(condition: Array, step: Callable[[State], State], state: State) -> State:
     """A loop of one turn or none, since a `cond` would copy the state."""
-    return fold_range(condition.astype(INT), lambda _, state: as_one_step(step)(state), state)
+    return fold_range(condition.astype(INT), lambda _, state: step(state), state)
 
 
 def by_row(rows: Int32[Array, " entries"], payload: State, size: int) -> tuple[Array, State]:
@@ -64,7 +67,7 @@ def _by_row(rows: Array, payload: State, counts: Array, ordered: State) -> tuple
     def accumulate(row: Array, ends: Array) -> Array:
         return put(ends, row + 1, get(ends, row + 1) + get(ends, row))
 
-    @as_one_step
+    @partial(as_one_step, len(rows))
     def place(step: Array, state: tuple[Array, State]) -> tuple[Array, State]:
         entry = len(rows) - 1 - step
         row = get(rows, entry)
@@ -117,7 +120,7 @@ def release(graph: Graph, market: Market, rows: tuple, tolerance: Any) -> tuple[
     """Queue those of a range of `rows` that have no column within `tolerance` of their best."""
     duals, entries = market.duals, market.entry
 
-    @as_one_step
+    @graph.as_step
     def check(step: Array, state: tuple) -> tuple:
         owner, excess, queue, count = state
         row = rows[0] + step
@@ -128,7 +131,11 @@ def release(graph: Graph, market: Market, rows: tuple, tolerance: Any) -> tuple[
             best = two_least(graph, duals, *graph.span(row))[1]
             return put(excess, row, graph.slack(duals, entry) - best)
 
-        excess = when((get(owner, column) == row) & (get(excess, row) > tolerance), measure, excess)
+        excess = when(
+            (get(owner, column) == row) & (get(excess, row) > tolerance),
+            graph.as_step(measure),
+            excess,
+        )
         is_evicted = (get(owner, column) == row) & (get(excess, row) > tolerance)
         owner = put(owner, column, jnp.where(is_evicted, NONE, get(owner, column)))
         return owner, excess, put(queue, count, row), count + (get(owner, column) != row)

@@ -4,20 +4,17 @@ Where rows or columns may be left out, the square is the cover `[[C, 2r], [2s, C
 prices on two diagonals. Each half of its best matching is a best matching of `C`.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
-from jaxgap._core.batching import over_batch
+from jaxgap._core.batching import in_turn_on_cpu, over_batch
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import broadcast_batch
 from jaxgap._core.numerics import finite, power_of_two
-from jaxgap._core.platforms import by_platform, on_host
 from jaxgap._core.sparse import Pattern
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment.passes import inverse
@@ -71,13 +68,7 @@ def match_entries(
 
 
 def _match_batch(_: None, problems: tuple) -> EntriesMatched:
-    def in_turn(problems: tuple) -> EntriesMatched:
-        if len(problems[-1]) != 1:
-            return lax.map(lambda one: _match_one(*one), problems)
-        found = _match_one(*jax.tree.map(lambda x: x[0], problems))
-        return jax.tree.map(lambda x: x[None], found)
-
-    return by_platform(in_turn, partial(on_host, in_turn), problems)
+    return in_turn_on_cpu(_match_one, problems)
 
 
 def _match_one(

@@ -174,7 +174,7 @@ def _run(
     size, bids = len(market.owner), plan.phases > 0
     budgets = [INT(min(each * (size + 64), 2**31 - 1)) for each in (_OPENING_BIDS, _MOST_BIDS)]
 
-    @simd.as_one_step
+    @graph.as_step
     def phase(state: tuple) -> tuple:
         market, number, epsilon, _ = state
         market, waiting = release(graph, market, plan.rows, epsilon)

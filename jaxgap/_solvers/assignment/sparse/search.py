@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._core.loops import fold_range, while_loop
 from jaxgap._core.sweep import stored
 from jaxgap._solvers.assignment.problem import INT, Index
-from jaxgap._solvers.assignment.simd import as_one_step, get, put
+from jaxgap._solvers.assignment.simd import get, put
 from jaxgap._solvers.assignment.sparse import heap
 from jaxgap._solvers.assignment.sparse.graph import Graph, Market, two_least, when
 
@@ -40,7 +40,7 @@ def place_rows(
     """The market, how many rows still wait, and whether one of them can never be placed."""
     real = market.duals.dtype.type
 
-    @as_one_step
+    @graph.as_step
     def place(state: tuple) -> tuple:
         owner, entries, duals, frontier, placed, scans, _ = state
         row = get(market.queue, placed)
@@ -85,7 +85,7 @@ def _search(
         bound=bound,
     )
 
-    @as_one_step
+    @graph.as_step
     def visit(state: tuple) -> tuple:
         """Offer the entries of a row at distance `level`, and take the nearest column left."""
         now, (first, end), level, held, scans = state
@@ -102,8 +102,11 @@ def _search(
                 return (entry < end) & ~((offer < now.bound) & (offer < known))
 
             entry = while_loop(is_idle, lambda entry: entry + 1, entry)
-            reach = lambda now: _reached(now, graph, owner, entry, offer_at(entry))  # noqa: E731
-            return when(entry < end, reach, now), entry + 1
+
+            def reach(now: Frontier) -> Frontier:
+                return _reached(now, graph, owner, entry, offer_at(entry))
+
+            return when(entry < end, graph.as_step(reach), now), entry + 1
 
         now, _ = while_loop(lambda state: state[1] < end, relax, (now, first))
         pending, level, column = heap.pop(now.pending)

@@ -1,0 +1,61 @@
+"""Share an eager call's batch between a CPU's cores. One program runs its loops on only one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxgap._core.buckets import count_cores, pool
+from jaxgap._core.loops import is_transformed
+
+Result = TypeVar("Result")
+
+# With fewer cells for each core, cutting and joining take longer than they save.
+_LEAST_CELLS = 2**15
+
+
+def across_cores(
+    function: Callable[..., Result], count: int, cells: int, is_batched: tuple, *args: PyTree
+) -> Result:
+    """`function(*args)`, whose results and `is_batched` arguments have a leading axis of `count`.
+
+    `cells` measures the work of the whole call.
+    """
+    pieces = min(count_cores(), count, cells // _LEAST_CELLS)
+    if pieces < 2 or is_transformed() or not _lie_on_one_cpu(args):
+        return function(*args)
+    # Pieces of one size share a program, so the last may repeat some of the one before.
+    size, is_wide = -(-count // pieces), jax.config.jax_enable_x64  # pyright: ignore[reportAttributeAccessIssue]
+    starts = [min(start, count - size) for start in range(0, count, size)]
+
+    def run(start: int) -> Result:
+        def cut(leaf: Any) -> np.ndarray:
+            return np.asarray(leaf)[start : start + size]
+
+        pairs = zip(args, is_batched, strict=True)
+        with jax.enable_x64(is_wide):
+            return function(*(jax.tree.map(cut, arg) if own else arg for arg, own in pairs))
+
+    # The first compiles here, under all the caller's settings, and returns while it still runs.
+    first = run(0)
+    others = pool().map(lambda start: jax.block_until_ready(run(start)), starts[1:])
+    return _joined(count, first, *others)
+
+
+def _lie_on_one_cpu(args: PyTree) -> bool:
+    if jax.default_backend() != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
+    return all(array.devices() == {jax.local_devices()[0]} for array in arrays)
+
+
+@partial(jax.jit, static_argnums=0)
+def _joined(count: int, *pieces: PyTree) -> PyTree:
+    def join(*parts: jax.Array) -> jax.Array:
+        return jnp.concatenate([*parts[:-1], parts[-1][sum(map(len, parts)) - count :]])
+
+    return jax.tree.map(join, *pieces)
