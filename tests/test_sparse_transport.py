@@ -56,7 +56,9 @@ def test_sparse_agrees_with_dense_in_value_plan_and_slopes(epsilon, unmatched, x
     found = jg.transport(matrix.tocoo(), a, b, epsilon, unmatched=unmatched)
     assert isinstance(found.plan, scipy.sparse.coo_array)
     assert found.value == pytest.approx(float(expected.value), rel=1e-9)
-    assert a @ found.row_duals + b @ found.column_duals == pytest.approx(float(found.value), rel=1e-7)
+    assert a @ found.row_duals + b @ found.column_duals == pytest.approx(
+        float(found.value), rel=1e-7
+    )
     np.testing.assert_allclose(found.plan.toarray(), expected.plan, atol=1e-7)
 
     def value(costs, scale):

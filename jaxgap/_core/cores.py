@@ -1,5 +1,6 @@
 """Share an eager call's batch between a CPU's cores. One program runs its loops on only one."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -19,13 +20,15 @@ _LEAST_CELLS = 2**15
 
 
 def across_cores(
-    function: Callable[..., Result], count: int, cells: int, is_batched: tuple, *args: PyTree
+    function: Callable[..., Result], batch: tuple[int, ...], cells: int, axes: tuple, *args: PyTree
 ) -> Result:
-    """`function(*args)`, whose results and `is_batched` arguments have a leading axis of `count`.
+    """`function(*args)`, which solves a `batch` of problems of so many `cells` each.
 
-    `cells` measures the work of the whole call.
+    The arrays of each argument have so many `axes` behind any of the batch. None says that they
+    have none of the batch's, and `...` all of them. Every result has them all.
     """
-    pieces = min(count_cores(), count, cells // _LEAST_CELLS)
+    count = math.prod(batch[:1])
+    pieces = min(count_cores(), count, math.prod(batch) * cells // _LEAST_CELLS)
     if pieces < 2 or is_transformed() or not _lie_on_one_cpu(args):
         return function(*args)
     # Pieces of one size share a program, so the last may repeat some of the one before.
@@ -33,12 +36,16 @@ def across_cores(
     starts = [min(start, count - size) for start in range(0, count, size)]
 
     def run(start: int) -> Result:
-        def cut(leaf: Any) -> np.ndarray:
-            return np.asarray(leaf)[start : start + size]
+        def cut(own: Any, leaf: Any) -> Any:
+            if own is None:
+                return leaf
+            shape = np.shape(leaf)
+            is_cut = shape[:1] == (count,) and (own is ... or len(shape) - own == len(batch))
+            return np.asarray(leaf)[start : start + size] if is_cut else leaf
 
-        pairs = zip(args, is_batched, strict=True)
+        pairs = zip(axes, args, strict=True)
         with jax.enable_x64(is_wide):
-            return function(*(jax.tree.map(cut, arg) if own else arg for arg, own in pairs))
+            return function(*(jax.tree.map(partial(cut, own), arg) for own, arg in pairs))
 
     # The first compiles here, under all the caller's settings, and returns while it still runs.
     first = run(0)

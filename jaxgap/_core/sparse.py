@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, Int32
+from jaxtyping import Array, Bool, Int32
 
 from jaxgap._core.buckets import padded
 from jaxgap._core.inputs import as_numbers, batch_shape
@@ -39,7 +39,7 @@ class Candidates(eqx.Module):
         [1, 0, 2]
     """
 
-    columns: Int[Array, "*batch n k"]
+    columns: Any
     costs: Any
     width: int | None = eqx.field(static=True)
 
@@ -49,7 +49,7 @@ class Candidates(eqx.Module):
             raise TypeError(f"`columns` must hold integers, but has dtype {columns.dtype}.")
         if isinstance(columns, np.ndarray):  # 32 bits would wrap a huge one into range.
             columns = columns.astype(np.int64, copy=False).clip(-2, 2**30)
-        self.columns: Any = columns.astype("int32")
+        self.columns = columns.astype("int32")
         self.costs = None if costs is None else as_numbers("costs", costs)
         self.width = None if width is None else int(width)
         batch_shape(
@@ -124,10 +124,11 @@ def read_costs(name: str, matrix: Any) -> Sparse:
 
 def _read_candidates(matrix: Candidates, width: int | None) -> Sparse:
     *_, n, k = matrix.columns.shape
-    columns, values = jax.tree.map(
+    flat: Any = jax.tree.map(
         lambda part: part.reshape(*part.shape[:-2], n * k), (matrix.columns, matrix.costs)
     )
-    numpy: Any = np if isinstance(columns, np.ndarray) else jnp
+    columns, values = flat
+    numpy: Any = np if isinstance(matrix.columns, np.ndarray) else jnp
     rows = numpy.broadcast_to(numpy.arange(n, dtype="int32").repeat(k), columns.shape)
     size = next(size for size in (matrix.width, width, n) if size is not None)
     return Sparse(
@@ -144,7 +145,7 @@ def _read_scipy(name: str, matrix: Any) -> Sparse:
         table = table.copy()
         table.sum_duplicates()
     count, (n, m) = table.nnz, map(int, table.shape)
-    rows = np.arange(n, dtype="int32").repeat(np.diff(table.indptr))
+    rows: Any = np.arange(n, dtype="int32").repeat(np.diff(table.indptr))
     columns: Any = table.indices[:count].astype("int32", copy=False)
 
     def like(values: Any) -> Any:

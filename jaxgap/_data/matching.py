@@ -17,12 +17,21 @@ from jaxgap._core.precision import Remainder
 from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
-from jaxgap._costs.clouds import Cloud, check_resolution, whole_costs
-from jaxgap._data.observation import AbstractObservation
+from jaxgap._costs.clouds import Cloud, check_resolution
+from jaxgap._data.allowed import (
+    AbstractPairs,
+    axes_of,
+    count_pairs,
+    is_allowed,
+    pairs_among,
+    read_allowed,
+    stack_allowed,
+)
+from jaxgap._data.observation import AbstractObservation, Effect
 from jaxgap._data.points import Side, in_order_of, pulled_in, read_sides
 from jaxgap._data.stacking import stack_marks, stack_padded, stack_sides
-from jaxgap._solvers.assignment.partial import match_partly
-from jaxgap._solvers.prices import Prices, bordered, bordered_plan
+from jaxgap._solvers.prices import Prices
+from jaxgap._solvers.transport.cells import AbstractCells
 
 _NO_GATE = (
     "A `Matching` leaves points out, so its cost must say what that is worth: wrap the model as "
@@ -48,6 +57,7 @@ class Matching(AbstractObservation):
         x_mask: True for the real points of `x`. The others may hold anything, even NaN.
         y_mask: The same for `y`.
         allowed: True where `x[i]` could have been matched with `y[j]`, of shape `(..., n, m)`.
+            It may be sparse, as for `assign`; its entries are then the only pairs among the cells.
 
     Raises:
         SolveError: If a partner is out of range, repeated or forbidden.
@@ -64,7 +74,7 @@ class Matching(AbstractObservation):
     partners: Int32[Array, "*batch n"]
     x_mask: Bool[Array, "*batch n"] | None
     y_mask: Bool[Array, "*batch m"] | None
-    allowed: Bool[Array, "*batch n m"] | None
+    allowed: Any
     remainders: tuple[Remainder | None, Remainder | None] = eqx.field(repr=False)
     coordinates: tuple[Labels | None, Labels | None] = eqx.field(static=True, repr=False)
     _margin: float = eqx.field(static=True, repr=False)
@@ -90,13 +100,14 @@ class Matching(AbstractObservation):
             )
         if isinstance(partners, np.ndarray):  # 32 bits would wrap a huge one into range.
             partners = jax.device_put(partners.astype(float).clip(-(2**30), 2**30).astype("int32"))
+        allowed = read_allowed(align, allowed, (x.points.shape[-2], y.points.shape[-2]))
         x, y, self.partners, self.x_mask, self.y_mask, self.allowed = broadcast_batch(
             x=(x, "rows x_coordinates"),
             y=(y, "columns y_coordinates"),
             partners=(partners if partners.dtype == "int32" else partners.astype("int32"), "rows"),
             x_mask=(as_mask("x_mask", align("x_mask", x_mask, "rows")), "rows"),
             y_mask=(as_mask("y_mask", align("y_mask", y_mask, "columns")), "columns"),
-            allowed=(as_mask("allowed", align("allowed", allowed, "rows columns")), "rows columns"),
+            allowed=axes_of(allowed, "rows columns"),
         )
         self.x, self.y, self.remainders = x.points, y.points, (x.remainder, y.remainder)
         self._margin = 0.0
@@ -118,7 +129,7 @@ class Matching(AbstractObservation):
             partners=stack_padded([group.partners for group in groups], -1),
             x_mask=stack_marks([group.x_mask for group in groups], [s[:1] for s in shapes], True),
             y_mask=stack_marks([group.y_mask for group in groups], [s[1:] for s in shapes], True),
-            allowed=stack_marks([group.allowed for group in groups], shapes),
+            allowed=stack_allowed([group.allowed for group in groups], shapes),
         )
 
     @property
@@ -133,23 +144,24 @@ class Matching(AbstractObservation):
         sides = (self.x, self.x_mask), (self.y, self.y_mask)
         return [numpy.ones(s.shape[:-1], bool) if m is None else numpy.asarray(m) for s, m in sides]
 
-    def _pairs(self, numpy: Any = jnp) -> Any:
-        rows, columns = self._real(numpy)
-        places = numpy.broadcast_to(numpy.arange(columns.shape[-1]), columns.shape)
-        chosen = numpy.asarray(self.partners)[..., None] == places[..., None, :]
-        return chosen & rows[..., None] & columns[..., None, :]
+    def _pairs(self) -> AbstractPairs:
+        return pairs_among(self.allowed, *self._real())
 
-    def _with_border(self, pairs: Array) -> Float[Array, "n+1 m+1"]:
-        dtype = jnp.result_type(self.x, self.y)
-        return bordered_plan(*(part.astype(dtype) for part in (pairs, *self._real())))
+    def _with_border(self, made: Array) -> Float[Array, "*cells"]:
+        cells, dtype = self._pairs().cells, jnp.result_type(self.x, self.y)
+        made = made.astype(dtype)
+        rows, columns = (own - cells.total(side, made) for side, own in enumerate(self._real()))
+        return cells.bordered(made, rows, columns, made.sum())
 
-    def amounts(self) -> Float[Array, "n+1 m+1"]:
-        return self._with_border(self._pairs())
+    def amounts(self) -> Float[Array, "*cells"]:
+        return self._with_border(self.observed_pairs()[1])
 
-    def open_cells(self) -> Bool[Array, "n+1 m+1"]:
-        rows, columns = self._real()
-        pairs = rows[:, None] & columns[None] & (True if self.allowed is None else self.allowed)
-        return bordered(pairs, rows, columns, rows.any() & columns.any())
+    def effects(self) -> tuple[Effect, ...]:
+        return self._pairs().cells.with_border().effects()
+
+    def open_cells(self) -> Bool[Array, "*cells"]:
+        (rows, columns), pairs = self._real(), self._pairs()
+        return pairs.cells.bordered(pairs.are_open, rows, columns, rows.any() & columns.any())
 
     def _clouds(self, cost: AbstractCost) -> list[Cloud]:
         dtype = jnp.result_type(self.x, self.y)
@@ -157,27 +169,29 @@ class Matching(AbstractObservation):
         sides = map(in_order_of, (cost, cost), "xy", sides, self.coordinates)
         return [Cloud(*side, real) for side, real in zip(sides, self._real(), strict=True)]
 
-    def costs(self, cost: AbstractCost) -> Float[Array, "n+1 m+1"]:
+    def costs(self, cost: AbstractCost) -> Float[Array, "*cells"]:
         if (price := cost.unmatched_price()) is None:
             raise ValueError(_NO_GATE)
-        cells = self.open_cells()[:-1, :-1]
+        pairs = self._pairs()
 
         def held_if_unused(leaf: Any) -> Any:
             """With no pair to price, the filler's cost may be infinite, and its slope NaN."""
             is_float = eqx.is_inexact_array(leaf)
-            return jnp.where(cells.any(), leaf, lax.stop_gradient(leaf)) if is_float else leaf
+            return (
+                jnp.where(pairs.are_open.any(), leaf, lax.stop_gradient(leaf)) if is_float else leaf
+            )
 
         model, (x, y) = jax.tree.map(held_if_unused, cost), self._clouds(cost)
-        table = whole_costs(model, x, y, None if self.allowed is None else cells)
+        table = pairs.costs(model, x, y)
         if self._margin:
-            table += jnp.where(self._pairs(), self._margin, -self._margin)
-        return bordered(jnp.where(cells, table, 0), price, price)
+            table += jnp.where(self.observed_pairs()[1], self._margin, -self._margin)
+        return pairs.cells.bordered(jnp.where(pairs.are_open, table, 0), price, price)
 
-    def solve(self, costs: Float[Array, "n+1 m+1"]) -> Float[Array, "n+1 m+1"]:
-        prices = Prices(DoubleWord(costs[:-1, -1]), DoubleWord(costs[-1, :-1]))
-        found = match_partly(DoubleWord(costs[:-1, :-1]), prices, self.x_mask, self.y_mask)
-        best = self._with_border(jax.nn.one_hot(found.columns, len(self.y)))
-        return jnp.where(found.status == Status.OK, best, jnp.nan)
+    def solve(self, costs: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
+        pairs = self._pairs()
+        table, rows, columns = map(DoubleWord, pairs.cells.parted(costs))
+        found, made = pairs.matched(table, Prices(rows, columns), self.x_mask, self.y_mask)
+        return jnp.where(found.status == Status.OK, self._with_border(made), jnp.nan)
 
     def without_outliers(self) -> Self:
         x, y = map(pulled_in, (self.x, self.y), self._real())
@@ -187,8 +201,13 @@ class Matching(AbstractObservation):
         """A rival gains 1 for each observed pair that it drops, and each other that it makes."""
         return replace(self, _margin=1.0)
 
-    def observed_pairs(self) -> Bool[Array, "*batch n m"]:
-        return self._pairs()
+    def observed_pairs(self) -> tuple[AbstractCells, Bool[Array, "*pairs"]]:
+        pairs = self._pairs()
+        places = pairs.cells.spread(1, jnp.arange(len(self.y), dtype="int32"))
+        return pairs.cells, pairs.are_open & (pairs.cells.spread(0, self.partners) == places)
+
+    def count_cells(self) -> int:
+        return count_pairs(self.allowed, self.x.shape[-2], self.y.shape[-2])
 
     def without_points(self, rows: Bool[Array, " n"], columns: Bool[Array, " m"]) -> Self:
         x, y = self._real()
@@ -205,13 +224,18 @@ class Matching(AbstractObservation):
 
     def _check_partners(self, numpy: Any) -> list[Check]:
         """With NumPy, building many groups compiles nothing."""
-        partners, pairs = numpy.asarray(self.partners), self._pairs(numpy)
-        faults = {
-            _OUT_OF_RANGE: self._real(numpy)[0] & (partners != -1) & ~pairs.any(-1),
-            _REPEATED: (pairs & (pairs.sum(-2, keepdims=True) > 1)).any(-1),
-        }
-        if self.allowed is not None:
-            faults[_FORBIDDEN] = (pairs & ~numpy.asarray(self.allowed)).any(-1)
+        partners, (rows, columns) = numpy.asarray(self.partners), self._real(numpy)
+        wanted, count = rows & (partners != -1), columns.shape[-1]
+        columns = numpy.concatenate([columns, numpy.zeros((*self.batch_shape, 1), bool)], -1)
+        places = numpy.where(partners < 0, count, numpy.minimum(partners, count))
+        is_real = rows & numpy.take_along_axis(columns, places, -1)
+        order = numpy.argsort(numpy.where(is_real, partners, -1), stable=True)
+        ranked = numpy.take_along_axis(numpy.where(is_real, partners, -1), order, -1)
+        following = numpy.concatenate([ranked[..., 1:], numpy.full_like(ranked[..., :1], -1)], -1)
+        repeats = numpy.take_along_axis(ranked == following, numpy.argsort(order), -1)
+        faults = {_OUT_OF_RANGE: wanted & ~is_real, _REPEATED: is_real & repeats}
+        if self.allowed is not None and count and partners.size:
+            faults[_FORBIDDEN] = is_real & ~is_allowed(self.allowed, partners, numpy)
 
         def check(message: str, bad: Any) -> Check:
             row = bad.argmax(-1)

@@ -13,13 +13,15 @@ from jaxtyping import Array, Bool, Float, Int, Int32
 
 from jaxgap._core.envelope import Motion
 from jaxgap._core.labels import Aligner, Labels
-from jaxgap._core.numerics import divide
+from jaxgap._core.numerics import divide, product
 from jaxgap._core.status import Check, Status
 from jaxgap._core.ties import win_ties
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
+from jaxgap._data.swaps import AbstractSwaps, SquareSwaps
 from jaxgap._solvers.layouts.base import AbstractLayout, Cells
 from jaxgap._solvers.layouts.cell_list import CellList
 from jaxgap._solvers.layouts.grid import Grid
+from jaxgap._solvers.transport.cells import AbstractCells
 
 # The share of the mass by which a solver's total may differ from the observed one.
 _STRAY = 1e-3
@@ -181,7 +183,7 @@ class AbstractObservation(eqx.Module):
         """The cost's `embeddings` of its rows and columns, if it is a table between points."""
         return None
 
-    def sample(self, size: int) -> Self:
+    def sample(self, size: int) -> "AbstractObservation":
         """About `size` rows of it, where that is a fair sample; otherwise all of it."""
         return self
 
@@ -190,7 +192,10 @@ class AbstractObservation(eqx.Module):
         return None
 
     def subset(self, keeps: Callable[[Int[Array, " n"]], Bool[Array, " n"]]) -> Self:
-        """In the same shape, only the pairs whose rank among the real ones this `keeps`."""
+        """In the same shape, only the pairs whose rank among the real ones this `keeps`.
+
+        Pairs that should stay together may share a rank.
+        """
         raise NotImplementedError
 
     def without_outliers(self) -> Self:
@@ -208,8 +213,17 @@ class AbstractObservation(eqx.Module):
         """
         return None
 
-    def observed_pairs(self) -> Bool[Array, "*batch n m"] | None:
-        """The pairs of a matching whose cells have a last row and column for the unmatched."""
+    def swap_cells(self) -> AbstractSwaps:
+        """Which cells each swap of a matching's partners fills."""
+        return SquareSwaps()
+
+    def rival_sums(self, values: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """For each pair of a matching, the sum over those that share an open cell with it."""
+        cells = self.open_cells()
+        return product((cells | cells.T).astype(values.dtype), values)
+
+    def observed_pairs(self) -> tuple[AbstractCells, Bool[Array, "*pairs"]] | None:
+        """If its cells have a border for the unmatched: the others, and which were observed."""
         return None
 
     def without_points(self, rows: Bool[Array, " n"], columns: Bool[Array, " m"]) -> Self:
@@ -219,6 +233,10 @@ class AbstractObservation(eqx.Module):
     def batch_size(self) -> int:
         """How many such observations a CPU should solve side by side."""
         return 1
+
+    def count_cells(self) -> int:
+        """Those of one observation, if several threads may solve at once; or else zero."""
+        return 0
 
     def cold_start(self) -> Float[Array, " duals"]:
         """The `init` of a first solve."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgap._core.inputs import as_floats, as_mask, broadcast_batch
+from jaxgap._core.inputs import as_floats, broadcast_batch
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.precision import Remainder
 from jaxgap._core.status import Check, Status
@@ -16,6 +16,7 @@ from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._costs.clouds import check_resolution
 from jaxgap._costs.distance import Partners
+from jaxgap._data.allowed import as_table
 from jaxgap._data.codes import as_clusters
 from jaxgap._data.observation import Kind, check_cells, check_sampling
 from jaxgap._data.points import AbstractPoints, read_sides
@@ -48,6 +49,9 @@ class AbstractTable(AbstractTransport):
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, which hold separate tables."""
         return self.plan.shape[:-2]
+
+    def count_cells(self) -> int:
+        return math.prod(self.plan.shape[-2:])
 
     def amounts(self) -> Float[Array, "n m"]:
         return self.plan if self.allowed is None else jnp.where(self.allowed, self.plan, 0)
@@ -162,7 +166,7 @@ def read_cells(
     plan = None if plan is UNOBSERVED else as_floats("plan", align("plan", plan, CELLS))
     return {
         "plan": (plan, CELLS),
-        "allowed": (as_mask("allowed", align("allowed", allowed, CELLS)), CELLS),
+        "allowed": (as_table(align, allowed, CELLS, np.shape(plan)), CELLS),
         "clusters": (as_clusters(align, clusters, CELLS, np.ndim(plan)), CELLS),
     }
 

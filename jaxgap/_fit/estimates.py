@@ -49,6 +49,11 @@ def has_estimates(task: Task) -> bool:
     return task.cost.parameters.ndim == 1 or sum(widths) <= _MOST_COORDINATES
 
 
+def gains_from_all_pairs(task: Task) -> bool:
+    """Under `allowed`, only a sample can be cut into small blocks that hold swaps."""
+    return _widths(task) is not None or task.observed.option("allowed") is None
+
+
 def estimates(task: Task, seen: Bool[Array, "..."]) -> Path:
     """For a pooled task. Parameters that are not `seen` get no weight."""
     pairs = jax.vmap(lambda one: one.mass())(task.observed)
@@ -117,9 +122,9 @@ def _centred(observed: AbstractObservation, points: Array, weights: Array) -> Ar
     """Less the weighted mean of the pairs that each could have been swapped with."""
     if observed.option("allowed") is None:
         return points - divide((weights * points).sum(1), weights.sum(1))[:, None]
-    cells = jax.vmap(lambda one: one.open_cells())(observed)
-    rivals = (cells | cells.mT) * weights.mT
-    return points - divide(product(rivals, points), rivals.sum(-1, keepdims=True))
+    terms = jnp.concatenate([weights * points, weights], -1)
+    sums = jax.vmap(lambda one, own: one.rival_sums(own))(observed, terms)
+    return points - divide(sums[..., :-1], sums[..., -1:])
 
 
 def _drawn_in(observed: AbstractObservation, points: Array, weights: Array) -> Array:

@@ -229,14 +229,13 @@ def features_of(
     )
     common = likelihood.layout, cells, jnp.ones(size, dtype), effects
     sides: Embedded | None = jax.vmap(lambda one: one.embeddings(cost))(observed)
+    sides = sides if cells.ndim == 3 else None  # They give whole tables.
     is_matrix = sides is not None and cost.parameters.ndim == 2
     if is_matrix and cells.size * size > MOST_STORED_IF_EMBEDDED and not likelihood.is_pairwise:
         assert sides is not None
         features = Products(*common, cost, sides.x.astype(dtype), sides.y.astype(dtype))
     elif cells.size * size > MOST_STORED:
-        features = Implicit(
-            *common, Partial(partial(_slope, likelihood.link), cost, observed, sides)
-        )
+        features = Implicit(*common, Partial(_slope, likelihood, cost, observed, sides))
     elif sides is not None and likelihood.is_pairwise:
         features = Stored(*common, _swapped_products(cost, sides).astype(dtype))
     else:
@@ -250,7 +249,7 @@ def _embedded_costs(cost: AbstractLinearCost, x: Array, y: Array, direction: Vec
 
 
 def _slope(
-    link: Callable,
+    likelihood: AbstractLikelihood,
     cost: AbstractLinearCost,
     observed: AbstractObservation,
     sides: Embedded | None,
@@ -260,8 +259,8 @@ def _slope(
         return jax.vmap(lambda one: one.costs(cost.with_parameters(values)))(observed)
 
     if sides is not None:
-        return link(_embedded_costs(cost, sides.x, sides.y, direction))
-    return link(jax.jvp(costs, (cost.parameters,), (from_vector(cost, direction),))[1])
+        return likelihood.link(_embedded_costs(cost, sides.x, sides.y, direction))
+    return likelihood.link(jax.jvp(costs, (cost.parameters,), (from_vector(cost, direction),))[1])
 
 
 def _swapped_products(cost: AbstractLinearCost, sides: Embedded) -> Float[Array, "p g n n"]:

@@ -143,22 +143,26 @@ def report_partial(
     """For partial matchings, each under the cost at its point. A swap is of one end of a pair."""
 
     def totals(point: PyTree, one: Any, weight: Array) -> dict[str, Array]:
-        model, pairs = cost_at(point), one.observed_pairs()
-        best, costs = one.optimum(model, None), one.costs(model)[:-1, :-1]
-        made, rivals = best.decision[:-1, :-1], one.open_cells()[:-1, :-1] & ~pairs
-        wrong = swaps = 0
-        for axis in (0, 1):
-            own = jnp.where(pairs, costs, 0).sum(axis, keepdims=True)
-            beaten = jnp.where(rivals, (1 + jnp.sign(own - costs)) / 2, 0)
-            wrong += beaten.sum(axis, keepdims=True)
-            swaps += rivals.sum(axis, keepdims=True, dtype=costs.dtype)
-        each, choices = divide(weight, one.mass()), one.open_cells()[:-1, :-1].sum(1, keepdims=True)
+        model, (cells, pairs) = cost_at(point), one.observed_pairs()
+        best = one.optimum(model, None)
+        tables = one.costs(model), best.decision, one.open_cells()
+        costs, made, are_open = (cells.parted(table)[0] for table in tables)
+
+        def along(side: int, values: Array) -> Array:
+            return cells.spread(side, cells.total(side, values.astype(costs.dtype)))
+
+        rivals, wrong, swaps = are_open & ~pairs, 0, 0
+        for side in (0, 1):
+            own = along(side, jnp.where(pairs, costs, 0))
+            wrong += along(side, jnp.where(rivals, (1 + jnp.sign(own - costs)) / 2, 0))
+            swaps += along(side, rivals)
+        each, choices = divide(weight, one.mass()), along(0, are_open)
         tested = each * (pairs & (swaps > 0))
         terms = {
             "pairs": each * pairs,
             "made": each * made,
             "right": each * made * pairs,
-            "lucky": divide(each * pairs, choices.astype(costs.dtype)),
+            "lucky": divide(each * pairs, choices),
             "size": each * pairs * pairs.sum(),
             "gap": weight * one.excess(model, best),
             "saving": weight * chance_saving(model, one),

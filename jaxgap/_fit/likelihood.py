@@ -5,7 +5,7 @@ epsilon.
 """
 
 import abc
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxgap._core.batching import map_problems
 from jaxgap._core.numerics import divide
 from jaxgap._data.observation import AbstractObservation, layout_of, with_offsets
+from jaxgap._data.swaps import AbstractSwaps
 from jaxgap._solvers.layouts.base import AbstractLayout, Fitted, divergence
 from jaxgap._solvers.layouts.cell_list import CellList
 
@@ -37,9 +38,8 @@ class AbstractLikelihood(eqx.Module):
     def of(cls, observed: AbstractObservation, usable: Bool[Array, "g *cells"]) -> Self:
         """For these observations, on the `usable` ones of their cells."""
 
-    @staticmethod
     @abc.abstractmethod
-    def link(costs: Float[Array, "..."]) -> Float[Array, "..."]: ...
+    def link(self, costs: Float[Array, "..."]) -> Float[Array, "..."]: ...
 
     @abc.abstractmethod
     def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
@@ -77,8 +77,7 @@ class Poisson(AbstractLikelihood):
 
         return jax.vmap(of_one)(observed, usable)
 
-    @staticmethod
-    def link(costs: Array) -> Array:
+    def link(self, costs: Array) -> Array:
         return costs
 
     def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
@@ -106,26 +105,24 @@ class Swap(AbstractLikelihood):
     """
 
     layout: AbstractLayout
-    cells: Bool[Array, "g n n"]
+    swaps: AbstractSwaps
+    cells: Bool[Array, "g *cells"]
     # No swap was seen.
-    seen: Float[Array, "g 1 1"]
+    seen: Cells
     # Each swap's share of its group's loss, split between its cells (i, j) and (j, i).
-    share: Float[Array, "g 1 1"]
+    share: Cells
 
     is_pairwise: ClassVar = True
 
     @classmethod
-    def of(cls, observed: AbstractObservation, usable: Bool[Array, "g n n"]) -> Self:
+    def of(cls, observed: AbstractObservation, usable: Bool[Array, "g *cells"]) -> Self:
         cells, size = jax.vmap(lambda one: (one.open_cells(), one.mass()))(observed)
-        cells &= usable & ~jnp.eye(cells.shape[-1], dtype=bool)[None]
-        share = divide(jnp.ones_like(size), size * (size - 1))[:, None, None]
-        return cls(CellList((), ()), cells & cells.mT, 0 * share, share)
+        swaps: Any = jax.vmap(lambda one: one.swap_cells())(observed)
+        share = by_observation(divide(jnp.ones_like(size), size * (size - 1)), cells)
+        return cls(CellList((), ()), swaps, swaps.possible(cells & usable), 0 * share, share)
 
-    @staticmethod
-    def link(costs: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
-        """What it costs for pairs i and j to exchange partners."""
-        excess = costs - jnp.diagonal(costs, axis1=-2, axis2=-1)[..., None]
-        return excess + excess.mT
+    def link(self, costs: Array) -> Array:
+        return self.swaps.link(costs)
 
     def fit(self, costs: Cells, epsilon: Float[Array, ""]) -> Fitted:
         return self.settle(jnp.where(self.cells, -self.link(costs) / epsilon, -jnp.inf))

@@ -13,10 +13,12 @@ from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_floats, as_mask, batch_shape, broadcast_batch
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import in_enough_precision
+from jaxgap._core.sparse import Pattern, is_sparse
 from jaxgap._core.status import Check, nan_unless_ok, status_of
 from jaxgap._core.trees import quick_jit
 from jaxgap._costs.base import AbstractCost
 from jaxgap._costs.linear import LinearCost
+from jaxgap._data.allowed import as_table
 from jaxgap._data.flow_list import FlowList
 from jaxgap._data.flows import Flows
 from jaxgap._data.observation import AbstractObservation, layout_of, with_offsets
@@ -46,6 +48,8 @@ def predict_plan(
     align = places.aligner()
     a = as_margin("a", by_market(align, "a", a, "origins"))
     b = as_margin("b", by_market(align, "b", b, "destinations"))
+    if is_sparse(allowed):
+        allowed = as_table(align, allowed, CELLS, _shape_of(places))
     allowed = as_mask("allowed", align("allowed", allowed, CELLS))
     prices = read_prices(unmatched, align, ("origins", "destinations"))
     core = _observed_plans if is_observed else _plans
@@ -54,6 +58,11 @@ def predict_plan(
     elif isinstance(places, Flows) and places.sides is not None:
         core = _couples
     return in_enough_precision(core, cost, places.unlabelled(), a, b, epsilon, allowed, prices)
+
+
+def _shape_of(places: Any) -> tuple[int, ...]:
+    sums = over_axes(lambda one: one.margins(), len(places.batch_shape))
+    return tuple(side.shape[-1] for side in jax.eval_shape(sums, places))
 
 
 def _listed_plans(
@@ -126,7 +135,7 @@ def _observed_plans(
 ) -> tuple[Array, list[Check]]:
     """What is not given is as it was observed."""
     axes = len(observed.batch_shape)
-    if not isinstance(observed, AbstractTransport):
+    if not isinstance(observed, AbstractTransport) or isinstance(observed.allowed, Pattern):
         if any(given is not None for given in (a, b, allowed, prices)):
             raise ValueError(f"`{type(observed).__name__}` keeps its own sums and cells.")
         return map_problems(Partial(_decision, cost, epsilon), (observed,), axes)

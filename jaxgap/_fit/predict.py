@@ -11,21 +11,23 @@ from jaxtyping import Array
 
 from jaxgap._core.batching import map_problems
 from jaxgap._core.buckets import NARROW, bucket, padded, padded_mask
+from jaxgap._core.cores import across_cores
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_mask, batch_shape, broadcast_batch
 from jaxgap._core.labels import Aligner
 from jaxgap._core.loops import cond, is_transformed, while_loop
 from jaxgap._core.precision import in_enough_precision
+from jaxgap._core.sparse import Pattern
 from jaxgap._core.status import Check, Status, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit
 from jaxgap._costs.base import AbstractCost, CostLike
-from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution, whole_costs
+from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution
 from jaxgap._costs.distance import Partners, SquaredDistance
 from jaxgap._costs.wrapped import as_cost
+from jaxgap._data.allowed import Allowed, axes_of, count_pairs, pairs_among, read_allowed, table_of
 from jaxgap._data.points import Side, in_order_of, read_sides
 from jaxgap._fit.plans import predict_plan, prices_for
 from jaxgap._solvers.assignment.match import Matched, match
-from jaxgap._solvers.assignment.partial import match_partly
 from jaxgap._solvers.assignment.passes import inverse
 from jaxgap._solvers.prices import Prices, Unmatched, check_values, read_prices
 from jaxgap._solvers.transport.entropic import as_one_epsilon
@@ -70,7 +72,8 @@ def predict(
         x_mask: In a matching, True for the real points of `x`. The others may hold anything, as
             may points of weight zero in a plan.
         y_mask: The same for `y`.
-        allowed: False for forbidden pairs, of shape `(..., n, m)`.
+        allowed: False for forbidden pairs, of shape `(..., n, m)`. It may be sparse, as for
+            `assign`, and a matching then prices only its entries.
         unmatched: The price of leaving a point out, as in `assign`; or a unit of mass, as in
             `transport`. The default is the model's `unmatched_price`, if it has one.
         throw: Raise on failure. Otherwise a failed matching is all -1, and a failed plan NaN.
@@ -105,15 +108,13 @@ def predict(
         masks = (
             as_mask("x_mask", align("x_mask", x_mask, "rows")),
             as_mask("y_mask", align("y_mask", y_mask, "columns")),
-            as_mask("allowed", align("allowed", allowed, "rows columns")),
+            read_allowed(align, allowed, (sides[0].points.shape[-2], sides[1].points.shape[-2])),
         )
         sides = list(map(in_order_of, (cost, cost), "xy", sides, names))
         prices = read_prices(unmatched, align)
         is_frame = all(s.points.ndim == 2 and len(s.points) <= NARROW for s in sides)
         on_host = not (isinstance(x, Array) or isinstance(y, Array) or is_transformed())
-        solve = (
-            _padded_matchings if is_frame and on_host else partial(in_enough_precision, _matchings)
-        )
+        solve = _padded_matchings if is_frame and on_host else _shared_matchings
         found, checks = solve(cost, *sides, *masks, prices)
     return raise_on_failure(found, checks) if throw else found
 
@@ -126,12 +127,22 @@ def _padded_matchings(cost: AbstractCost, *problem: Any) -> tuple[Array, list[Ch
     size = bucket(max(n, m))
     sides = jax.tree.map(lambda part: padded(part, size, part.shape[1]), (x, y))
     masks = padded_mask(x_mask, n, size), padded_mask(y_mask, m, size)
+    allowed = table_of(allowed)
     rest = (
         None if allowed is None else padded(allowed, size, size),
         prices and prices.padded(size, size),
     )
     columns, checks = in_enough_precision(_matchings, cost, *sides, *masks, *rest)
     return jax.device_put(np.asarray(columns)[..., :n]), checks
+
+
+def _shared_matchings(cost: AbstractCost, *problem: Any) -> tuple[Array, list[Check]]:
+    x, y, *options, _ = problem
+    batch, n, m = batch_shape(**_axes(*problem)), x.points.shape[-2], y.points.shape[-2]
+    axes = [len(own.split()) for _, own in _axes(*problem).values()]
+    cells = count_pairs(options[-1], n, m)
+    solve = partial(across_cores, _matchings, batch, cells, (None, *axes[:5], 1))
+    return in_enough_precision(solve, cost, *problem)
 
 
 @quick_jit
@@ -148,7 +159,8 @@ def _matchings(
     arrays = broadcast_batch(**_axes(x, y, x_mask, y_mask, allowed, prices))
     if prices is not None:
         arrays[-2:] = [Prices(*arrays[-2:], fewest=prices.fewest)]
-    solve = Partial(_match_one if prices is None else _match_some, cost)
+    is_dense = prices is None and not isinstance(allowed, Pattern)
+    solve = Partial(_match_one if is_dense else _match_some, cost)
     return map_problems(solve, tuple(arrays), arrays[0].points.ndim - 2)
 
 
@@ -160,7 +172,7 @@ def _axes(
         "y": (y, "columns y_coordinates"),
         "x_mask": (x_mask, "rows"),
         "y_mask": (y_mask, "columns"),
-        "allowed": (allowed, "rows columns"),
+        "allowed": axes_of(allowed, "rows columns"),
         **({} if prices is None else prices.axes()),
     }
 
@@ -180,18 +192,23 @@ def _match_some(
     y_side: Side,
     x_mask: Array | None,
     y_mask: Array | None,
-    allowed: Array | None,
-    prices: Prices,
+    allowed: Allowed,
+    prices: Any = None,
 ) -> tuple[Array, list[Check]]:
     x, y = _cloud(x_side, x_mask), _cloud(y_side, y_mask)
-    costs = whole_costs(cost, x, y, None)
-    costs = costs if allowed is None else jnp.where(allowed, costs, jnp.inf)
-    found = match_partly(DoubleWord(costs), prices, x_mask, y_mask)
+    pairs = pairs_among(allowed, x.real, y.real)
+    if prices is None and not pairs.are_open.size:
+        return jnp.full(len(x.points), -1, "int32"), []
+    costs = pairs.costs(cost, x, y)
+    costs = costs if allowed is None else jnp.where(pairs.are_open, costs, jnp.inf)
+    found, _ = pairs.matched(DoubleWord(costs), prices, x_mask, y_mask)
     checks = [
         check_values(found.mispriced),
         _check_finite(x, y, found.status),
         *check_resolution(cost, x, y, False),
-        Check(found.status != Status.OK, Status.INFEASIBLE, _OWED),
+        Check(
+            found.status != Status.OK, Status.INFEASIBLE, _INFEASIBLE if prices is None else _OWED
+        ),
     ]
     return jnp.where(status_of(checks) == Status.OK, found.columns, -1), checks
 

@@ -38,7 +38,8 @@ def without(whole: Task, out: LeftOut) -> Task:
     """Of a pooled task. A group's weight falls with its mass."""
 
     def trim(one: Any, out: LeftOut) -> tuple[Any, Array]:
-        partners = (one.observed_pairs() & out.pairs[:, None]).any(0)
+        cells, pairs = one.observed_pairs()
+        partners = cells.any(1, pairs & cells.spread(0, out.pairs))
         kept = one.without_points(out.pairs | out.rows, partners | out.columns)
         return kept, divide(kept.mass(), one.mass())
 
@@ -49,10 +50,13 @@ def without(whole: Task, out: LeftOut) -> Task:
 
 def outlying(whole: Task) -> LeftOut:
     """What lies far out in some feature of a linear model: for a pair, among the pairs."""
-    pairs = whole.observed.observed_pairs()
-    assert pairs is not None
-    cells = jax.vmap(lambda one: one.open_cells()[:-1, :-1])(whole.observed)
-    paired, taken = pairs.any(2), pairs.any(1)
+    layouts, pairs = jax.vmap(lambda one: one.observed_pairs())(whole.observed)
+    cells = jax.vmap(open_pairs)(whole.observed)
+
+    def any_by(side: int, marks: Array) -> Array:
+        return jax.vmap(lambda own, marks: own.any(side, marks))(layouts, marks)
+
+    paired, taken = any_by(0, pairs), any_by(1, pairs)
     if not whole.is_linear or not pairs.size:
         return LeftOut(paired & False, paired & False, taken & False)
     values = whole.cost.parameters
@@ -63,10 +67,10 @@ def outlying(whole: Task) -> LeftOut:
     def in_feature(entry: Array) -> LeftOut:
         way = jax.nn.one_hot(entry, values.size, dtype=values.dtype).reshape(values.shape)
         feature = jax.jvp(net_costs, (values,), (way,))[1]
-        of_pairs = jnp.where(pairs, feature, 0).sum(2)
+        of_pairs = jax.vmap(lambda own, x: own.total(0, x))(layouts, jnp.where(pairs, feature, 0))
         centre = jnp.nanmedian(jnp.where(paired, of_pairs, jnp.nan))
         is_near = cells & ~_is_far(feature - centre, cells)
-        far = (cells.any(axis) & ~is_near.any(axis) for axis in (2, 1))
+        far = (any_by(side, cells) & ~any_by(side, is_near) for side in (0, 1))
         return LeftOut(_is_far(of_pairs - centre, paired), next(far) & ~paired, next(far) & ~taken)
 
     return jax.tree.map(lambda marks: marks.any(0), lax.map(in_feature, jnp.arange(values.size)))
@@ -82,15 +86,20 @@ def revised(whole: Task, cost: AbstractCost, out: LeftOut) -> LeftOut:
     """The pairs that this cost finds hopeless, and those far points that it would never match."""
 
     def revise(cost: AbstractCost, one: Any, out: LeftOut, weight: Array) -> LeftOut:
-        net = _net_costs(cost, one)
-        hopeless = (weight > 0) & one.observed_pairs() & (net > _HOPELESS)
-        rivals = one.open_cells()[:-1, :-1] & (net < 1)
-        return LeftOut(hopeless.any(1), out.rows & ~rivals.any(1), out.columns & ~rivals.any(0))
+        (cells, pairs), net = one.observed_pairs(), _net_costs(cost, one)
+        hopeless, rivals = (weight > 0) & pairs & (net > _HOPELESS), open_pairs(one) & (net < 1)
+        rows, columns = (out[1 + side] & ~cells.any(side, rivals) for side in (0, 1))
+        return LeftOut(cells.any(0, hopeless), rows, columns)
 
     return map_problems(Partial(revise, cost), (whole.observed, out, whole.weights), 1)
 
 
-def _net_costs(cost: AbstractCost, one: Any) -> Float[Array, "n m"]:
+def open_pairs(one: Any) -> Bool[Array, "*pairs"]:
+    return one.observed_pairs()[0].parted(one.open_cells())[0]
+
+
+def _net_costs(cost: AbstractCost, one: Any) -> Float[Array, "*pairs"]:
     """What each pair costs beyond leaving both of its points out."""
-    table = one.costs(cost)
-    return table[:-1, :-1] - table[:-1, -1:] - table[-1:, :-1]
+    cells, _ = one.observed_pairs()
+    table, rows, columns = cells.parted(one.costs(cost))
+    return table - cells.spread(0, rows) - cells.spread(1, columns)

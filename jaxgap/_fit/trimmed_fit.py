@@ -16,6 +16,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
+from jaxgap._core.broadcast import over_axes
 from jaxgap._core.loops import eager_cond, eager_while
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
@@ -52,7 +53,8 @@ class _Attempt(NamedTuple):
 
 
 def has_pairs(task: Task) -> bool:
-    return jax.eval_shape(lambda observed: observed.observed_pairs(), task.observed) is not None
+    pairs = over_axes(lambda one: one.observed_pairs(), len(task.observed.batch_shape))
+    return jax.eval_shape(pairs, task.observed) is not None
 
 
 def fit_trimmed(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, list[Check]]:
@@ -92,7 +94,7 @@ def fit_trimmed(task: Task, penalty: Penalty, controls: Controls) -> tuple[Fit, 
 @eqx.filter_jit
 def _screened(task: Task) -> tuple[Task, list[Check], LeftOut]:
     whole, checks = task.pooled()
-    counts = jax.vmap(lambda one: one.observed_pairs().sum())(whole.observed)
+    counts = jax.vmap(lambda one: one.observed_pairs()[1].sum())(whole.observed)
     unpaired = ~((counts > 0) & (jnp.asarray(whole.weights) > 0)).any()
     return whole, [*checks, Check(unpaired, Status.NOT_IDENTIFIED, _NO_PAIRS)], outlying(whole)
 

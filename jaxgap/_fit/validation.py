@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.numerics import divide, log_mass
 from jaxgap._costs.base import AbstractLinearCost
-from jaxgap._fit.estimates import RIDGES, estimates
+from jaxgap._fit.estimates import RIDGES, estimates, gains_from_all_pairs
 from jaxgap._fit.folds import Folds, count_pairs
 from jaxgap._fit.held_out import HeldOut, open_cells, priced, report, swap_errors
 from jaxgap._fit.task import Task
@@ -50,7 +50,7 @@ def choose_ridge(folds: Folds, seen: Bool[Array, "..."]) -> Estimate:
 
 def on_all_pairs(task: Task, folds: Folds, estimate: Estimate, seen: Array) -> Array:
     """The estimate's parameters for the whole pooled task, of which the folds may hold a sample."""
-    if folds.plan.holds_all(task.observed):
+    if folds.plan.holds_all(task.observed) or not gains_from_all_pairs(task):
         return estimate.parameters
     ridge = estimate.ridge * (folds.plan.pairs / count_pairs(task.observed)) ** 0.5
     nearest = jnp.argmin(jnp.abs(jnp.log(RIDGES.astype(ridge.dtype) / ridge)))

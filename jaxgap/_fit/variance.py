@@ -2,7 +2,7 @@
 
 import itertools
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxgap._core.trees import replace
 from jaxgap._data.observation import AbstractObservation, Variance
 from jaxgap._fit.features import AbstractFeatures
 from jaxgap._fit.leverage import cluster_moves, cluster_sums, corrected_slopes, crossed
-from jaxgap._fit.likelihood import Cells, by_observation
+from jaxgap._fit.likelihood import Cells, Swap, by_observation
 from jaxgap._fit.newton import Regression
 from jaxgap._solvers.layouts.base import Effects
 
@@ -82,7 +82,8 @@ def estimate_variance(
     if regression.likelihood.is_pairwise:
         # Only swaps that share a pair are correlated. Each swap fills two cells.
         own = sandwich(2 * features.gram(slopes**2))
-        by_pair = 2 * features.each(lambda feature: jnp.sum(slopes * feature, axis=2))
+        swaps = cast(Swap, regression.likelihood).swaps
+        by_pair = 2 * features.each(lambda feature: swaps.by_pair(slopes * feature))
         covariance = sandwich(contract("gnp,gnq->pq", by_pair, by_pair)) - own
         covariance, checks = _at_least(covariance, jnp.diagonal(own)), []
     elif (clusters := observed.option("clusters")) is not None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from jaxgap._core.broadcast import over_axes
+from jaxgap._core.cores import across_cores
 from jaxgap._core.inputs import as_floats
 from jaxgap._core.numerics import divide
 from jaxgap._core.precision import in_enough_precision
@@ -92,8 +93,11 @@ def transport_gap(
         1.0
     """
     cost, init = _check_arguments(cost, observed, init)
+    shared = partial(
+        across_cores, _gaps, observed.batch_shape, observed.count_cells(), (None, ..., None, 1)
+    )
     return _deliver(
-        _gaps, (cost, observed.unlabelled(), as_one_epsilon(epsilon), init), return_info, throw
+        shared, (cost, observed.unlabelled(), as_one_epsilon(epsilon), init), return_info, throw
     )
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import fold_range
@@ -27,7 +27,9 @@ _NARROW = 512
 class AbstractBlocks(eqx.Module):
     """Costs as the simplex scans them. Its nodes are `width` columns, and then the rows."""
 
-    width: eqx.AbstractVar[int]
+    @property
+    @abc.abstractmethod
+    def width(self) -> int: ...
 
     def compared(self) -> int:
         """How many blocks to scan before a pivot."""
@@ -48,7 +50,7 @@ class AbstractBlocks(eqx.Module):
 class AbstractCells(eqx.Module):
     """A side is 0 for the rows and 1 for the columns."""
 
-    shape: eqx.AbstractVar[tuple[int, int]]
+    shape: tuple[int, int] = eqx.field(static=True)
 
     @abc.abstractmethod
     def spread(self, side: int, values: Array) -> Array:
@@ -58,7 +60,7 @@ class AbstractCells(eqx.Module):
     def least(self, side: int, values: Array) -> Array: ...
 
     @abc.abstractmethod
-    def mean(self, side: int, values: Array) -> Array: ...
+    def total(self, side: int, values: Array) -> Array: ...
 
     @abc.abstractmethod
     def blocks(self, cost: Array) -> AbstractBlocks: ...
@@ -72,12 +74,22 @@ class AbstractCells(eqx.Module):
         """With a last column for the rows left out, and a last row for the columns."""
 
     @abc.abstractmethod
-    def bordered(self, values: Array, rows: Array, columns: Array) -> Array:
-        """The values of the cells `with_border`. The corner's is zero."""
+    def bordered(self, values: Array, rows: Array, columns: Array, corner: ArrayLike = 0) -> Array:
+        """The values of the cells `with_border`."""
 
     @abc.abstractmethod
     def parted(self, values: Array) -> tuple[Array, Array, Array]:
         """The arguments of `bordered`, from its result."""
+
+    @abc.abstractmethod
+    def effects(self) -> tuple:
+        """Its rows and columns, as an observation gives them."""
+
+    def mean(self, side: int, values: Array) -> Array:
+        return divide(self.total(side, values), self.total(side, jnp.ones_like(values)))
+
+    def any(self, side: int, marks: Array) -> Array:
+        return self.total(side, marks.astype(INT)) > 0
 
     def between(self, rows: Bool[Array, " n"], columns: Bool[Array, " m"]) -> Array:
         return self.spread(0, rows) & self.spread(1, columns)
@@ -97,16 +109,14 @@ class AbstractCells(eqx.Module):
 
 
 class Table(AbstractCells):
-    shape: tuple[int, int] = eqx.field(static=True)
-
     def spread(self, side: int, values: Array) -> Array:
         return jnp.expand_dims(values, 1 - side)
 
     def least(self, side: int, values: Array) -> Array:
         return values.min(1 - side)
 
-    def mean(self, side: int, values: Array) -> Array:
-        return values.mean(1 - side)
+    def total(self, side: int, values: Array) -> Array:
+        return values.sum(1 - side)
 
     def blocks(self, cost: Array) -> "_RowParts":
         missing = max(simd.LANES - self.shape[1], 0)
@@ -115,11 +125,14 @@ class Table(AbstractCells):
     def locate(self, rows: Array, columns: Array, paid: Array, cost: Array) -> tuple[Array, ...]:
         return rows, columns
 
+    def effects(self) -> tuple:
+        return 0, 1
+
     def with_border(self) -> "Table":
         return Table((self.shape[0] + 1, self.shape[1] + 1))
 
-    def bordered(self, values: Array, rows: Array, columns: Array) -> Array:
-        return bordered(values, rows, columns)
+    def bordered(self, values: Array, rows: Array, columns: Array, corner: ArrayLike = 0) -> Array:
+        return bordered(values, rows, columns, corner)
 
     def parted(self, values: Array) -> tuple[Array, Array, Array]:
         return values[:-1, :-1], values[:-1, -1], values[-1, :-1]
@@ -129,7 +142,7 @@ class _RowParts(AbstractBlocks):
     cost: Float[Array, "rows width"]
 
     @property
-    def width(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def width(self) -> int:
         return self.cost.shape[1]
 
     @property
@@ -170,7 +183,6 @@ class Entries(AbstractCells):
 
     rows: Int32[Array, " entries"]
     columns: Int32[Array, " entries"]
-    shape: tuple[int, int] = eqx.field(static=True)
 
     def _labels(self, side: int) -> Array:
         return self.columns if side else self.rows
@@ -181,12 +193,8 @@ class Entries(AbstractCells):
     def least(self, side: int, values: Array) -> Array:
         return jax.ops.segment_min(values, self._labels(side), self.shape[side])
 
-    def mean(self, side: int, values: Array) -> Array:
-        total, count = (
-            jax.ops.segment_sum(terms, self._labels(side), self.shape[side])
-            for terms in (values, jnp.ones_like(values))
-        )
-        return divide(total, count)
+    def total(self, side: int, values: Array) -> Array:
+        return jax.ops.segment_sum(values, self._labels(side), self.shape[side])
 
     def blocks(self, cost: Array) -> "_Runs":
         missing, width = max(2 * simd.LANES - len(cost), 0), max(self.shape[1], simd.LANES)
@@ -202,14 +210,17 @@ class Entries(AbstractCells):
             found = found.at[node].max(jnp.where(fits & (paid[node] == cost), entry, 0))
         return (found,)
 
+    def effects(self) -> tuple:
+        return (self.rows, self.shape[0]), (self.columns, self.shape[1])
+
     def with_border(self) -> "Entries":
         n, m = self.shape
         rows = self.rows, jnp.arange(n, dtype=INT), jnp.full(m + 1, n, INT)
         columns = self.columns, jnp.full(n, m, INT), jnp.arange(m + 1, dtype=INT)
-        return Entries(jnp.concatenate(rows), jnp.concatenate(columns), (n + 1, m + 1))
+        return Entries((n + 1, m + 1), jnp.concatenate(rows), jnp.concatenate(columns))
 
-    def bordered(self, values: Array, rows: Array, columns: Array) -> Array:
-        sides = zip((rows, columns, 0), (*self.shape, 1), strict=True)
+    def bordered(self, values: Array, rows: Array, columns: Array, corner: ArrayLike = 0) -> Array:
+        sides = zip((rows, columns, corner), (*self.shape, 1), strict=True)
         return jnp.concatenate([values, *(jnp.full(size, x, values.dtype) for x, size in sides)])
 
     def parted(self, values: Array) -> tuple[Array, Array, Array]:
@@ -223,7 +234,11 @@ class _Runs(AbstractBlocks):
     row_nodes: Int32[Array, " entries"]
     columns: Int32[Array, " entries"]
     cost: Float[Array, " entries"]
-    width: int = eqx.field(static=True)
+    first_row: int = eqx.field(static=True)
+
+    @property
+    def width(self) -> int:
+        return self.first_row
 
     @property
     def length(self) -> int:

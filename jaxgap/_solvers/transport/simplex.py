@@ -188,7 +188,7 @@ def _descend(
             USUAL_PIVOTS_PER_NODE * len(tolls)
         )
         block, arc, found = improving_arc(tree, block, rounding * jnp.maximum(overdue**4 - 1, 0))
-        enter = as_step(lambda _, state: pivot(*state, width, arc, is_capped))
+        enter = as_step(lambda _, state: pivot(state[0], state[1], width, arc, is_capped))
         tree, trail = fold_range(found.astype(INT), enter, (tree, trail))
         return tree, trail, block, pivots_left - 1, found
 

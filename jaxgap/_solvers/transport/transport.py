@@ -174,16 +174,8 @@ def _solve_batch(
     detail = integer_detail(sum(pattern.shape if pattern else cost.shape[-2:])) if whole else np.inf
     sides, prices = (as_margin("a", a), as_margin("b", b)), prices and prices.as_words(cost)
     arguments = as_costs("cost", cost), *sides, epsilon, detail, prices, pattern
-    count, cells = math.prod(batch[:1]), math.prod((*batch, *cost.shape[-axes:]))
-
-    def is_batched(argument: Any, core: int) -> Any:
-        shapes = map(np.shape, jax.tree.leaves(argument))
-        return {len(own) - core == len(batch) and own[:1] == batch[:1] for own in shapes}
-
-    marks = list(map(is_batched, arguments, (axes, 1, 1, 0, 0, 1, 1)))
-    # Where only one side's prices have the batch's axes, they cannot be cut as one.
-    cells *= all(len(own) < 2 for own in marks)
-    return across_cores(solve_transport, count, cells, tuple(map(any, marks)), *arguments)
+    cells = math.prod(cost.shape[-axes:])
+    return across_cores(solve_transport, batch, cells, (axes, 1, 1, 0, 0, 1, 1), *arguments)
 
 
 def as_margin(name: str, weights: Any) -> DoubleWord | None:
@@ -209,7 +201,7 @@ def solve_transport(
     cost, epsilon, prices = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon, prices))
     problem = cost, a, b, epsilon, jnp.asarray(detail, dtype), prices
     if pattern is None:
-        solve = partial(_solve_one, Table(cost.high.shape[-2:]), [])
+        solve = partial(_solve_one, Table((cost.high.shape[-2], cost.high.shape[-1])), [])
         return broadcast(solve, [2, 1, 1, 0, 0, 1], *problem)
     return broadcast(_solve_listed, [1, 1, 1, 1, 0, 0, 1], pattern, *problem)
 
@@ -220,7 +212,7 @@ def _solve_listed(pattern: Pattern, cost: DoubleWord, *rest: Any) -> tuple[Trans
     places = (jnp.pad(jnp.where(inside, x, 0), (0, 1)) for x in (pattern.rows, pattern.columns))
     cost = jax.tree.map(partial(jnp.pad, pad_width=(0, 1)), cost)
     cost = cost.where(jnp.pad(inside, (0, 1)), jnp.inf)
-    found, checks = _solve_one(Entries(*places, shape=pattern.shape), checks, cost, *rest)
+    found, checks = _solve_one(Entries(pattern.shape, *places), checks, cost, *rest)
     return replace(found, plan=found.plan[:-1]), checks
 
 

@@ -16,7 +16,7 @@ _SHARE = 255 / 256
 
 def bid_until_matched(
     graph: Graph, market: Market, waiting: Index, epsilon: Array, cap: Array, most_bids: Index
-) -> tuple[Market, Array]:
+) -> tuple[Market, Index]:
     """The market, and how many rows still wait. A bid lowers a dual by `epsilon` to `cap`."""
     ring = INT(len(market.queue))
 

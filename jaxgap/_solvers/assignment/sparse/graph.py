@@ -101,7 +101,7 @@ def _reduce(graph: Graph, cost: DoubleWord, duals: Shift, blank: Array) -> Array
     return fold_range(graph.starts[-1], reduce, blank)
 
 
-def two_least(graph: Graph, duals: Array, first: Index, end: Index) -> tuple[Array, Array, Array]:
+def two_least(graph: Graph, duals: Array, first: Index, end: Index) -> tuple[Index, Array, Array]:
     """Among these entries: the one of least slack, that slack, and the next least."""
 
     def scan(state: tuple) -> tuple:

@@ -64,7 +64,7 @@ def match_entries(
     if prices is not None:
         prices = Prices(*options[3:], fewest=prices.fewest)
     problems = pattern, cost, prices, *options[:3], detail
-    return over_batch(_match_batch, None, problems, detail.ndim)
+    return over_batch(_match_batch, None, problems, np.ndim(detail))
 
 
 def _match_batch(_: None, problems: tuple) -> EntriesMatched:

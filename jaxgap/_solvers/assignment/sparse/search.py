@@ -20,7 +20,7 @@ class Frontier(NamedTuple):
     distance: Float[Array, " size"]
     via: Int32[Array, " size"]  # the entry by which each column was reached
     touched: Int32[Array, " size+1"]
-    count: Index  # of those touched
+    reached: Index  # how many were touched
     pending: heap.Heap
     nearest: Index  # of the free columns
     bound: Float[Array, ""]  # its distance
@@ -54,7 +54,7 @@ def place_rows(
                 state[1], column, np.inf
             )
 
-        count = jnp.where(is_stuck, 0, frontier.count)
+        count = jnp.where(is_stuck, 0, frontier.reached)
         duals, distance = fold_range(count, settle, (duals, frontier.distance))
         owner, entries = _flipped(graph, owner, entries, frontier, row, is_stuck)
         frontier = frontier._replace(distance=distance)
@@ -79,7 +79,7 @@ def _search(
     bound = jnp.where(get(owner, column) < 0, real(0), real(np.inf))
     start = scratch._replace(
         via=put(scratch.via, column, chosen),
-        count=INT(0),
+        reached=INT(0),
         pending=scratch.pending._replace(size=INT(0)),
         nearest=column,
         bound=bound,
@@ -129,8 +129,8 @@ def _reached(now: Frontier, graph: Graph, owner: Array, entry: Array, offer: Arr
     return Frontier(
         distance=put(now.distance, column, offer),
         via=put(now.via, column, entry),
-        touched=put(now.touched, now.count, column),
-        count=now.count + is_new,
+        touched=put(now.touched, now.reached, column),
+        reached=now.reached + is_new,
         pending=heap.push(now.pending, offer, column),
         nearest=jnp.where(is_free, column, now.nearest),
         bound=jnp.where(is_free, offer, now.bound),
