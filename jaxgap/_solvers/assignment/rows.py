@@ -18,8 +18,12 @@ from jaxgap._solvers.assignment import simd, waves
 from jaxgap._solvers.assignment.match import Matched, real_first
 from jaxgap._solvers.assignment.passes import Job, in_passes, once_then_in_passes
 from jaxgap._solvers.assignment.problem import INT, Problem, Solutions
+from jaxgap._solvers.assignment.shortlists import BY_SHORTLISTS
 from jaxgap._solvers.assignment.solve import ROW_BY_ROW, solve
 from jaxgap._solvers.refinement import Shift
+
+# From this size, shortlists repay the time that they take to compile.
+SHORTLISTED = 8192
 
 Loader = Callable[[], Callable[[Array], Float[Array, " size"]]]
 
@@ -83,7 +87,8 @@ def _match(load_row: Callable, mask: Array | None, init: Array | None, in_blocks
             init=start,
             dtype=dtype,
         )
-        return solve(problem, waves.IN_WAVES if in_blocks else ROW_BY_ROW)
+        on_cpu = BY_SHORTLISTS if size >= SHORTLISTED else ROW_BY_ROW
+        return solve(problem, waves.IN_WAVES if in_blocks else on_cpu)
 
     # Under an accelerator's `vmap`, both of a `cond`'s solves would run.
     strategy = in_passes if in_blocks else once_then_in_passes

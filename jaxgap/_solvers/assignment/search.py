@@ -6,7 +6,7 @@ one, the duals of the columns passed fall so that the path is tight, and the pat
 (Jonker and Volgenant, 1987).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,9 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.loops import fold_range, while_loop
 from jaxgap._solvers.assignment.problem import INT, NONE, Index, Lanes, Problem
+
+# For each row, in a search that may give up.
+_MOST_SCANS = 50
 
 
 class Search(NamedTuple):
@@ -40,8 +43,18 @@ class _Frontier(NamedTuple):
     scans: Index
 
 
-def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Array) -> Search:
-    """Place the first `count` rows of the queue, unless one fails or the problem proves hard."""
+def shortest_paths(
+    problem: Problem,
+    duals: Array,
+    count: Array,
+    impatient: Array,
+    seated: tuple[Index, Array] | None = None,
+    most_scans: Any = _MOST_SCANS,
+) -> Search:
+    """Place the first `count` rows of the queue, unless one fails or the problem proves hard.
+
+    `seated` says how many of them have a column already, and gives the owners.
+    """
     lanes = problem.lanes
 
     def place_rows(state: tuple[Search, Array]) -> tuple[Search, Array]:
@@ -86,11 +99,13 @@ def shortest_paths(problem: Problem, duals: Array, count: Array, impatient: Arra
 
     def unfinished(state: tuple[Search, Array]) -> Array:
         search, _ = state
-        gives_up = impatient & _proves_hard(problem, search)
+        gives_up = impatient & _proves_hard(problem, search, most_scans)
         return (count > search.placed) & search.is_sound() & ~gives_up
 
-    start = Search(INT(0), problem.full(NONE), duals, problem.real(0), INT(0))
-    return while_loop(unfinished, place_rows, (start, lanes.iota))[0]
+    placed, owner = seated or (INT(0), problem.full(NONE))
+    rank = lanes.iota + jnp.where(owner < 0, INT(0), _span(lanes)) if seated else lanes.iota
+    start = Search(placed, owner, duals, problem.real(0), INT(0))
+    return while_loop(unfinished, place_rows, (start, rank))[0]
 
 
 def _span(lanes: Lanes) -> np.int32:
@@ -148,7 +163,7 @@ def _flipped(lanes: Lanes, path: _Frontier, owner: Array, new_row: Array) -> Arr
     return while_loop(lambda state: state[0] >= 0, flip, (path.column, owner))[1]
 
 
-def _proves_hard(problem: Problem, search: Search) -> Bool[Array, ""]:
+def _proves_hard(problem: Problem, search: Search, most_scans: Any) -> Bool[Array, ""]:
     """Whether an auction would finish sooner, judged early since the last rows cost the most.
 
     Random costs take about columns / (free columns) scans a row. The larger the problem, the
@@ -159,7 +174,7 @@ def _proves_hard(problem: Problem, search: Search) -> Bool[Array, ""]:
     done, spent = real(search.placed) / size, real(search.scans) / size
     patience = jnp.maximum(real(0.8), real(1400) / jnp.maximum(size, real(400)))
     behind = (spent - real(0.5)) * (real(1) - real(0.9) * done) > patience * done
-    return (behind & (done < 0.92)) | (spent > 50)
+    return (behind & (done < 0.92)) | (spent > most_scans)
 
 
 def matched_costs(problem: Problem, owner: Array) -> Float[Array, " columns"]:

@@ -111,16 +111,27 @@ def total(x: Array) -> Array:
     return lax.fori_loop(0, len(x), lambda i, total: total + get(x, i), jnp.zeros_like(x[0]))
 
 
-def _folded_with_lanes(keys: Array) -> tuple[Array, Any]:
+def _folded_with_lanes(keys: Array, order: Array | None = None) -> tuple[Array, Any]:
     """The lane rides in a key's low bits, so one pass finds a near-least key and where it is."""
     low = keys.dtype.type((1 << (len(keys) - 1).bit_length()) - 1)
-    return _fold((keys & ~low) | lax.iota(keys.dtype, len(keys))), low
+    lanes = lax.iota(keys.dtype, len(keys))
+    return _fold((keys & ~low) | (lanes if order is None else lanes ^ (order & low))), low
 
 
 def most_negative(x: Array) -> Array:
     """The lane of a negative entry that is nearly the least, if there is one."""
     keys, low = _folded_with_lanes(~bits(x, "uint"))
     return (_least(keys) & low).astype(INT)
+
+
+def least_by_lane(x: Array, seed: Array) -> Array:
+    """For each of `LANES` classes of non-negative entries, where a near-least one stands.
+
+    Each seed breaks ties in an order of its own.
+    """
+    order = seed * INT(40503)
+    keys, low = _folded_with_lanes(bits(x.astype("float32")) & INT(2**31 - 1), order)
+    return (keys ^ order) & low
 
 
 def _two_least(offers: Array) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ The search is exact from any duals on a square problem. The attempts, up to the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,6 +39,8 @@ class Method(NamedTuple):
     centred_minima: Callable = centred_minima
     search: Callable = shortest_paths
     matched_costs: Callable = matched_costs
+    # In place of `auction`: duals with owners for most columns, which `search` then takes too.
+    seating: Callable | None = None
 
 
 ROW_BY_ROW = Method()
@@ -84,7 +87,13 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         from_minima = square & ((quick & (warm == 0)) | (thorough & auctions))
         duals = method.column_minima(problem, jnp.where(from_minima, INT(0) + rows, INT(0)))
         duals = problem.choose(quick & warm, given, duals)
-        if improvable is not False:
+        seats = []
+        if method.seating is not None:
+            seat = partial(method.seating, problem)
+            duals, *seats = fold_range(
+                thorough.astype(INT), lambda _, x: seat(x[0]), (duals, nobody)
+            )
+        elif improvable is not False:
             # A loop of one turn or none, since every back end takes loops.
             duals = fold_range(thorough.astype(INT), improve, duals)
         if improvable is not False and auctions:
@@ -94,7 +103,7 @@ def solve(problem: Problem, method: Method = ROW_BY_ROW) -> Solutions:
         # Under `vmap` a finished problem steps on beside the others, and must not hold them up.
         count = jnp.where(stage == DONE, INT(0), count)
         impatient = quick & improvable & (rows >= QUICK_ROWS)
-        search = method.search(problem, duals, count, impatient)
+        search = method.search(problem, duals, count, impatient, *seats)
         owner = jnp.where(search.owner < problem.shape[0], search.owner, nobody)
         matched = jnp.where(owner >= 0, method.matched_costs(problem, owner), zeros)
         size = jnp.maximum(jnp.abs(duals), jnp.abs(search.duals)) / limit

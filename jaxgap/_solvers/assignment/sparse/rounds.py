@@ -32,7 +32,7 @@ QUICK, OPENING, FEASIBILITY, REOPENING, REFINING, DONE = (INT(stage) for stage i
 # Epsilon's factors, and the most phases that one float's digits allow in a round.
 _SHRINK, _GROWTH, _PHASES = 5, 16, 7
 # For each row: the scans of a quick round, and the bids of an opening phase and of a later one.
-_QUICK_SCANS, _OPENING_BIDS, _MOST_BIDS = 2, 24, 200
+_QUICK_SCANS, _OPENING_BIDS, _MOST_BIDS = 12, 24, 200
 _MOST_AUCTIONS, _SAMPLED_ROWS = 48, 63
 # The last epsilon is a typical slack over the number of rows, or over this.
 _LEAST_FINENESS = 300
