@@ -1,6 +1,6 @@
 """Assignment as SciPy's users call it: NumPy float64 in and out, with no mesh, flag or padding.
 
-python -m benchmarks.as_called [frames] [dense]
+python -m benchmarks.as_called [frames] [detections] [dense]
 """
 
 import sys
@@ -47,6 +47,24 @@ def frames():
     yield "One 16 x 16", "An empty jitted call", 1e3 * bound, 1e3 * seconds, bound / seconds, None
 
 
+def detections():
+    """900 guesses against up to 50 objects, padded and masked, in float32 under `jit`."""
+    rng = np.random.default_rng(2027)
+    counts = rng.integers(1, 51, 96)
+    guesses, objects = rng.random((96, 900, 1, 4)), rng.random((96, 1, 50, 4))
+    costs, mask = np.float32(abs(guesses - objects).sum(-1)), np.arange(50) < counts[:, None]
+    pairs = list(zip(costs, counts, strict=True))
+    scipy, expected = time_best(lambda: [linear_sum_assignment(c[:, :k]) for c, k in pairs])
+    solve = jax.jit(lambda costs, mask: jg.assign(costs, column_mask=mask))
+    placed = jax.device_put((costs, mask))
+    first, _ = time_once(lambda: solve(*placed))
+    seconds, found = time_best(lambda: solve(*placed))
+    assert_agree(
+        found.value, [c[best].sum() for c, best in zip(costs, expected, strict=True)], 1e-5
+    )
+    yield "96 x 900 x up to 50, masked", "SciPy", 1e3 * scipy, 1e3 * seconds, scipy / seconds, first
+
+
 def dense(ratios):
     peers = cpu_peers()
     for family in FAMILIES:
@@ -69,9 +87,11 @@ def dense(ratios):
 def main():
     print(hardware())
     header, ratios = ["Call", "Fastest peer", "Its ms", "jaxgap ms", "Ratio", "First call s"], []
-    parts = sys.argv[1:] or ["frames", "dense"]
+    parts = sys.argv[1:] or ["frames", "detections", "dense"]
     if "frames" in parts:
         print_table(header, frames())
+    if "detections" in parts:
+        print_table(header, detections())
     if "dense" in parts:
         print_table(header, dense(ratios))
         print(f"Geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")

@@ -86,11 +86,11 @@ def _largest(program: Jaxpr) -> int:
     return max([0, *sizes, *map(_largest, inner)])
 
 
-def in_pieces(solve_batch: Callable, batch: Any, scratch: int) -> Any:
+def in_pieces(solve_batch: Callable, batch: Any, scratch: int, room: int | None = None) -> Any:
     """`solve_batch(batch)`, by pieces if the `scratch` bytes of each problem add up to too much."""
     leaves = jax.tree.leaves(batch)
     count, given = len(leaves[0]), sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
-    room = min(device_memory() // 2, max(given, FULL_DEVICE * scratch))
+    room = room or min(device_memory() // 2, max(given, FULL_DEVICE * scratch))
     pieces = -(-count // max(room // max(scratch, 1), 1))
     if pieces <= 1:
         return solve_batch(batch)

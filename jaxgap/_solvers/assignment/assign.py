@@ -29,7 +29,7 @@ from jaxgap._core.status import Check, Status, any_on_host, raise_on_failure
 from jaxgap._solvers.assignment.dispatch import Backend
 from jaxgap._solvers.assignment.host import match_on_host, suits_host
 from jaxgap._solvers.assignment.passes import in_passes, once, once_then_in_passes
-from jaxgap._solvers.assignment.result import Assignment, assign_checked, raise_failures, trimmed
+from jaxgap._solvers.assignment.result import Assignment, assign_on_cores, raise_failures, trimmed
 from jaxgap._solvers.assignment.sparse.assign import assign_entries
 from jaxgap._solvers.prices import Prices, Unmatched, check_shapes, read_prices
 from jaxgap._solvers.refinement import integer_detail
@@ -87,7 +87,7 @@ def assign(
         None if init is None else as_numbers("init", init),
     )
     prices = read_prices(unmatched, align)
-    check_shapes(
+    batch = check_shapes(
         prices,
         cost=(arrays[0], "rows columns"),
         row_mask=(arrays[1], "rows"),
@@ -96,14 +96,14 @@ def assign(
     )
     cost, *options = arrays
     if sparse:
-        result, checks = assign_entries(sparse, options, prices, bool(maximize))
+        result, checks = assign_entries(batch, sparse, options, prices, bool(maximize))
         return raise_on_failure(result, checks) if throw else result
     on_host = backend == "auto" and suits_host(cost) and not is_traced((options, prices))
     if on_host and prices is None and all(option is None for option in options):
         return _assign_on_host(cast(np.ndarray, cost), bool(maximize), throw)
     solve = partial(
-        assign_checked,
-        pattern=None,
+        assign_on_cores,
+        batch,
         maximize=bool(maximize),
         real=working_dtype(cost),
         backend=backend,

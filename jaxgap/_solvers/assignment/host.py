@@ -26,6 +26,8 @@ _CAPACITIES, _MOST_CELLS = (1, 8, 64, 512), 2**22
 _MOST_PROGRAMS = 48
 # With fewer cells, waking another thread takes longer than the solve.
 _SHARED_CELLS = 2**14
+# A quarter quicker to compile, and as quick to run.
+_COMPILER_OPTIONS = {"xla_backend_optimization_level": 1}
 
 
 class HostMatched(NamedTuple):
@@ -173,4 +175,4 @@ def _compiled(shape: tuple[int, ...], dtype: np.dtype, is_whole: bool, strategy:
 
     with jax.core.eval_context(), jax.enable_x64(dtype.itemsize > 4):
         types = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((shape[0], 2), "int32")
-        return jax.jit(solve).lower(*types).compile()
+        return jax.jit(solve).lower(*types).compile(_COMPILER_OPTIONS)

@@ -19,6 +19,9 @@ from jaxgap._solvers.assignment.passes import Job, Pairing, Strategy, in_passes,
 from jaxgap._solvers.assignment.problem import Problems, Solutions
 from jaxgap._solvers.refinement import Shift
 
+# Costs that must be masked or turned are copied so many bytes at a time, which stay in the cache.
+_CACHED_BYTES = 3 * 2**20
+
 
 class Matched(NamedTuple):
     """A least-cost matching with the duals that prove it. A failed problem matches nothing."""
@@ -72,9 +75,11 @@ def match(
         return _match_batch(partial(_solve, backend, strategy, arrays[1]), arrays[0])
 
     def match_batch(_: None, arrays: tuple[_Batch, Array]) -> Matched:
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() != "cpu":
+            return in_pieces(match_piece, arrays, scratch_bytes(min(n, m), max(n, m), dtype))
+        if n <= m and row_mask is None and column_mask is None:
             return match_piece(arrays)
-        return in_pieces(match_piece, arrays, scratch_bytes(min(n, m), max(n, m), dtype))
+        return in_pieces(match_piece, arrays, n * m * dtype.itemsize, _CACHED_BYTES)
 
     return over_batch(match_batch, None, (_Batch(cost, *rest), detail), len(batch))
 
@@ -89,15 +94,17 @@ def match_padded(
 def _match_batch(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Matched:
     cost, row_mask, column_mask, init = problems
     batch, n, m = cost.high.shape
+    may_turn = (column_mask if n <= m else row_mask) is not None
     if row_mask is not None or column_mask is not None:
         row_mask = jnp.ones((batch, n), bool) if row_mask is None else row_mask
         column_mask = jnp.ones((batch, m), bool) if column_mask is None else column_mask
         cost = cost.where(row_mask[:, :, None] & column_mask[:, None, :], np.inf)
+    solve = partial(_match_wide, solve) if may_turn else solve
     if n <= m:
-        return Matched.of(_match_wide(solve, _Batch(cost, row_mask, column_mask, init)))
+        return Matched.of(solve(_Batch(cost, row_mask, column_mask, init)))
     start = None if init is None else _row_duals(cost.high, init)
     turned = _Batch(jax.tree.map(jnp.matrix_transpose, cost), column_mask, row_mask, start)
-    return Matched.of(_match_wide(solve, turned).transposed())
+    return Matched.of(solve(turned).transposed())
 
 
 def _row_duals(cost: Array, column_duals: Array) -> Array:
@@ -112,8 +119,7 @@ def real_first(mask: Array, size: int) -> Array:
 def _match_wide(solve: Callable[[_Batch], Pairing], problems: _Batch) -> Pairing:
     """Masks may leave a problem with more rows than columns; it is then solved transposed."""
     cost, row_mask, column_mask, init = problems
-    if row_mask is None or column_mask is None:
-        return solve(problems)
+    assert row_mask is not None and column_mask is not None
     _, n, m = cost.high.shape
     tall = (row_mask.sum(-1) > column_mask.sum(-1))[:, None]
     kept = real_first(column_mask, n)

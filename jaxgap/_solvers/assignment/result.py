@@ -1,5 +1,6 @@
 """The compiled core of `assign`: a matching with its value, its gradient and its checks."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from jaxgap._core.cores import across_cores
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import envelope
 from jaxgap._core.inputs import (
@@ -53,6 +55,16 @@ class Assignment(eqx.Module):
     status: Int32[Array, "*batch"]
 
 
+def assign_on_cores(
+    batch: tuple[int, ...], cost: Any, *options: Any, pattern: Pattern | None = None, **static: Any
+) -> tuple[Assignment, tuple[Check, ...]]:
+    """`assign_checked` for a problem with these leading axes."""
+    axes = 1 if pattern else 2
+    cells = math.prod(jax.tree.leaves(cost)[0].shape[-axes:])
+    solve = partial(assign_checked, **static)
+    return across_cores(solve, batch, cells, (axes, 1, 1, 1, 1, 1), cost, *options, pattern)
+
+
 @partial(jax.jit, static_argnames=("maximize", "real", "backend", "detail", "strategy"))
 def assign_checked(
     cost: Array | DoubleWord,
@@ -86,7 +98,8 @@ def assign_checked(
     if prices is not None:
         checks = check_values(found.mispriced, _infinities(maximize)[1]), *checks
     if pattern is not None:
-        checks = pattern.check(sign * cost.high != np.inf), *checks
+        matters = jnp.broadcast_to(sign * cost.high != np.inf, (*status.shape, cost.high.shape[-1]))
+        checks = pattern.check(matters), *checks
         status = jnp.where(checks[0].failed, np.int32(Status.INVALID_INPUT), status)
         columns = jnp.where(status[..., None] == Status.OK, columns, -1)
     value, row_duals, column_duals = (

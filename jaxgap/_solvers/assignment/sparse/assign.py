@@ -14,7 +14,7 @@ from jaxgap._core.programs import releasing_programs
 from jaxgap._core.sparse import Pattern, Sparse
 from jaxgap._core.status import Check
 from jaxgap._solvers.assignment.passes import once
-from jaxgap._solvers.assignment.result import Assignment, assign_checked, trimmed
+from jaxgap._solvers.assignment.result import Assignment, assign_on_cores, trimmed
 from jaxgap._solvers.prices import Prices
 from jaxgap._solvers.refinement import integer_detail
 
@@ -23,11 +23,11 @@ _LEAST_SIDE, _LEAST_ENTRIES = 128, 2048
 
 @releasing_programs
 def assign_entries(
-    cost: Sparse, options: list, prices: Prices | None, maximize: bool
+    batch: tuple[int, ...], cost: Sparse, options: list, prices: Prices | None, maximize: bool
 ) -> tuple[Assignment, tuple[Check, ...]]:
     """Host data is padded to one of a few shapes, and keeps its digits."""
     pattern, values, _ = cost
-    solve = partial(_solve, maximize=maximize, real=working_dtype(values))
+    solve = partial(_solve, batch, maximize=maximize, real=working_dtype(values))
     if not isinstance(values, np.ndarray) or is_traced((pattern, options, prices)):
         return solve(pattern, values, options, prices)
     with double_precision() if is_rounded(values) else jax.core.eval_context():
@@ -51,14 +51,20 @@ def _padded(pattern: Pattern, values: np.ndarray, options: list, prices: Prices 
 
 
 def _solve(
-    pattern: Pattern, values: Any, options: list, prices: Prices | None, **static: Any
+    batch: tuple[int, ...],
+    pattern: Pattern,
+    values: Any,
+    options: list,
+    prices: Prices | None,
+    **static: Any,
 ) -> tuple[Assignment, tuple[Check, ...]]:
     is_whole = values.dtype.kind in "iub"
-    return assign_checked(
+    return assign_on_cores(
+        batch,
         as_costs("cost", values),
         *options,
         prices and prices.as_words(values),
-        pattern,
+        pattern=pattern,
         backend="auto",
         detail=integer_detail(max(1, min(pattern.shape))) if is_whole else np.inf,
         strategy=once,
