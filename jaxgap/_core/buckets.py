@@ -51,12 +51,16 @@ def padded_mask(mask: Any, count: int, size: int) -> np.ndarray:
     return padded(np.ones(count, bool) if mask is None else mask, size)
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    space = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, space, -space.ctypes.data % _ALIGNMENT)
+
+
 def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An aligned array of anything, which this thread's next call may overwrite."""
     size, space = math.prod(shape) * dtype.itemsize, getattr(_local, "space", None)
     if space is None or len(space) < size:
-        space = np.empty(size + _ALIGNMENT, np.uint8)
-        space = space[-space.ctypes.data % _ALIGNMENT :]
+        space = aligned_zeros((size,), np.dtype(np.uint8))
         if size <= _KEPT_BYTES:
             _local.space = space
     return np.ndarray(shape, dtype, space)

@@ -6,14 +6,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgap._core.buckets import NARROW, bucket, coarse_bucket, padded
+from jaxgap._core.buckets import (
+    NARROW,
+    aligned_zeros,
+    bucket,
+    coarse_bucket,
+    count_cores,
+    on_all_cores,
+    padded,
+)
 from jaxgap._core.loops import is_transformed
 
 # With less than this share of its cells in use, a problem is worth cutting down.
 _MOST_USED = 0.5
 _LEAST_SIDE = 32
 # The duals of what was cut are found this many cells at a time, which stay in the cache.
-_BLOCK_CELLS = 2**15
+_BLOCK_CELLS = 2**16
 
 
 def on_few_shapes(solve: Callable, cost: Any, a: Any, b: Any, is_exact: bool) -> Any:
@@ -52,27 +60,33 @@ def _restored(
     cost: np.ndarray, rows: np.ndarray, columns: np.ndarray, *found: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """What has no mass gets the highest dual that its costs allow."""
-    part, u, v = found
-    failed = np.isnan(u).any()
-    plan, row_duals = np.zeros(cost.shape, part.dtype), np.full(len(cost), np.nan)
-    plan[np.ix_(rows, columns)], row_duals[rows] = part, u
-    column_duals, step = np.full(cost.shape[1], np.inf), max(_BLOCK_CELLS // cost.shape[1], 1)
+    (n, m), (part, u, v) = cost.shape, found
+    if np.isnan(u).any():
+        return tuple(np.full(shape, np.nan, u.dtype) for shape in ((n, m), n, m))
+    plan, row_duals = aligned_zeros((n, m), part.dtype), np.full(n, np.nan)
+    used = np.nonzero(part)
+    plan[rows[used[0]], columns[used[1]]], row_duals[rows] = part[used], u
+    step = max(_BLOCK_CELLS // m, 1)
 
-    def least(slack: np.ndarray, axis: int) -> np.ndarray:
-        found = slack.min(axis)
-        return (
-            found
-            if (found > -np.inf).all()
-            else slack.min(axis, where=slack > -np.inf, initial=np.inf)
-        )
+    def price(starts: np.ndarray) -> np.ndarray:
+        least = np.full(m, np.inf)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in starts:
+                block, own = cost[start : start + step], row_duals[start : start + step]
+                most = _least(block.take(columns, 1) - v[None], 1)
+                np.copyto(own, np.where(most < np.inf, most, 0), where=np.isnan(own))
+                np.minimum(least, _least(block - own[:, None], 0), out=least)
+        return least
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, len(cost), step):
-            block, own = cost[start : start + step], row_duals[start : start + step]
-            own[:] = np.where(
-                np.isnan(own), np.nan_to_num(least(block[:, columns] - v[None], 1), posinf=0), own
-            )
-            np.minimum(column_duals, least(block - own[:, None], 0), out=column_duals)
-        column_duals[column_duals == np.inf], column_duals[columns] = 0, v
-        whole = plan, row_duals.astype(u.dtype), column_duals.astype(u.dtype)
-    return tuple(np.full_like(x, np.nan) for x in whole) if failed else whole
+    shares = np.array_split(np.arange(0, n, step), min(count_cores(), -(-n // step)))
+    column_duals = np.min(on_all_cores(price, shares), 0)
+    column_duals[column_duals == np.inf], column_duals[columns] = 0, v
+    with np.errstate(over="ignore"):
+        return plan, row_duals.astype(u.dtype), column_duals.astype(u.dtype)
+
+
+def _least(slack: np.ndarray, axis: int) -> np.ndarray:
+    """Passing over NaN and -inf, which cells without mass may hold."""
+    least = slack.min(axis)
+    is_clean = least.min() > -np.inf
+    return least if is_clean else slack.min(axis, where=slack > -np.inf, initial=np.inf)

@@ -96,6 +96,11 @@ def hang(tree: Tree, node: Array) -> Tree:
     )
 
 
+def _read_first(tree: Tree, *places: Array) -> tuple[Array, ...]:
+    """Before any write at one of them, or XLA would copy the array that another came from."""
+    return stored((tree.capacity[0], *places))[1:]
+
+
 def _link(tree: Tree, first: Index, second: Index) -> Tree:
     return tree._replace(
         after=put(tree.after, first, second), before=put(tree.before, second, first)
@@ -148,6 +153,7 @@ def pivot(tree: Tree, trail: Array, width: int, arc: Arc, is_capped: Array) -> t
     flow = fold_range(lengths[0] + lengths[1], push, tree.flow)
     tree = tree._replace(flow=flow, capacity=put(tree.capacity, full, 0))
 
+    @partial(as_one_step, size)
     def exchange(_: Array, tree: Tree) -> Tree:
         foot, anchor = (top >= size) * INT(size), jnp.where(top >= size, arc.row, arc.column)
         return _rethread(
@@ -181,10 +187,12 @@ def _rethread(tree: Tree, trail: Array, foot: Index, top: Index) -> Tree:
     # A spare node holds the subtree's old place, and the pieces are chained behind it.
     tree = _link(tree, get(tree.before, get(trail, top)), spare)
 
+    @partial(as_one_step, len(tree.parent))
     def move_piece(step: Array, state: tuple) -> tuple:
         tree, tail, resume = state
         head = get(trail, foot + step)
         below, level = get(tree.parent, head), get(tree.depth, head)
+        head, level = _read_first(tree, head, level)
         below = jnp.where(step > 0, below, -1)
 
         def is_inside(state: tuple) -> Array:
@@ -208,5 +216,5 @@ def _rethread(tree: Tree, trail: Array, foot: Index, top: Index) -> Tree:
         return run(tree, tail, following)
 
     tree, tail, right = fold_range(top - foot + 1, move_piece, (tree, spare, spare))
-    tree = _link(tree, get(tree.before, spare), right)
+    tree = _link(tree, *_read_first(tree, get(tree.before, spare), right))
     return _link(_link(tree, tail, get(tree.after, anchor)), anchor, first)
