@@ -4,10 +4,15 @@ from jaxgap import datasets, plot
 from jaxgap._ambiguity.base import AbstractAmbiguitySet, AmbiguitySet
 from jaxgap._ambiguity.chi_square import ChiSquareAmbiguitySet
 from jaxgap._ambiguity.cvar import CVaRAmbiguitySet
+from jaxgap._ambiguity.groups import GroupLosses, worst_case_groups
 from jaxgap._ambiguity.kl import KLAmbiguitySet
+from jaxgap._ambiguity.nearby import NearbyWorstCase, worst_case_nearby
 from jaxgap._ambiguity.phi import PhiAmbiguitySet
 from jaxgap._ambiguity.results import SaddlePoint, WorstCase
+from jaxgap._ambiguity.sinkhorn import SinkhornAmbiguitySet
+from jaxgap._ambiguity.spectral import SpectralAmbiguitySet
 from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
+from jaxgap._ambiguity.validation import RadiusChoice, choose_radius
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
@@ -64,6 +69,7 @@ __all__ = [
     "GapCurve",
     "GapInfo",
     "GatedCost",
+    "GroupLosses",
     "HeldOut",
     "KLAmbiguitySet",
     "KernelCost",
@@ -71,12 +77,16 @@ __all__ = [
     "MahalanobisCost",
     "Matching",
     "Minimum",
+    "NearbyWorstCase",
     "Pairs",
     "PhiAmbiguitySet",
+    "RadiusChoice",
     "Regularizer",
     "SaddlePoint",
     "Sample",
+    "SinkhornAmbiguitySet",
     "SolveError",
+    "SpectralAmbiguitySet",
     "Stability",
     "Status",
     "TotalVariationAmbiguitySet",
@@ -84,6 +94,7 @@ __all__ = [
     "WassersteinAmbiguitySet",
     "WorstCase",
     "assign",
+    "choose_radius",
     "datasets",
     "fenchel_young_loss",
     "fit",
@@ -105,4 +116,6 @@ __all__ = [
     "standard_errors",
     "transport",
     "transport_gap",
+    "worst_case_groups",
+    "worst_case_nearby",
 ]

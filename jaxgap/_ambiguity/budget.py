@@ -164,7 +164,7 @@ def _extremes(cost: Array, loss: Array) -> tuple[Array, Moves, Moves]:
         return jnp.where(cost < jnp.inf, loss, -jnp.inf), saving, column, saving, loss, column
 
     def combine(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        return _better(a[:3], b[:3], keys=2) + _better(a[3:], b[3:], keys=2)
+        return better(a[:3], b[:3], keys=2) + better(a[3:], b[3:], keys=2)
 
     found = fold(combine, [-jnp.inf, -jnp.inf, 0] * 2, terms, cost, loss, _columns(cost))
     highest, saving, column, most_saved, cheap_loss, cheap_column = found
@@ -179,11 +179,11 @@ def _best(cost: Array, loss: Array, floor: Array, price: Array) -> Moves:
         return loss - price * extra, column, loss, extra
 
     arrays = cost, loss, _columns(cost), floor[:, None]
-    _, column, loss, extra = fold(_better, [-jnp.inf, 0, 0, 0], terms, *arrays)
+    _, column, loss, extra = fold(better, [-jnp.inf, 0, 0, 0], terms, *arrays)
     return Moves(column, loss, finite(extra))
 
 
-def _better(a: Sequence[Array], b: Sequence[Array], keys: int = 1) -> list[Array]:
+def better(a: Sequence[Array], b: Sequence[Array], keys: int = 1) -> list[Array]:
     """The tuple whose first entry is greater. With two keys, the second entry breaks a tie."""
     wins = b[0] > a[0] if keys == 1 else (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] > a[1]))
     return [lax.select(wins, y, x) for x, y in zip(a, b, strict=True)]

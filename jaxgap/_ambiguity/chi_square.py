@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.confidence import divergence_radius
 from jaxgap._ambiguity.conjugate import ConjugateSet
 from jaxgap._ambiguity.extent import Extent
 from jaxgap._ambiguity.smooth import Tilt, massless_ceiling, rough_deviation
@@ -79,6 +80,17 @@ class ChiSquareAmbiguitySet(ConjugateSet):
     def __init__(self, nominal: ArrayLike | None, radius: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
+
+    @staticmethod
+    def confidence_radius(
+        samples: ArrayLike, level: ArrayLike = 0.95, *, degrees: ArrayLike = 1
+    ) -> Float[Array, "*batch"]:
+        """As `KLAmbiguitySet.confidence_radius`, and twice as large.
+
+        Raises:
+            SolveError: If an argument is out of its range.
+        """
+        return divergence_radius(2.0, samples, level, degrees)
 
     def _terms(self, p: Array, ratio: Array) -> Array:
         return p * (ratio - 1) * (ratio - 1)

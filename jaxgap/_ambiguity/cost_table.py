@@ -1,4 +1,4 @@
-"""Wasserstein balls whose costs are stored, with the digits that float32 would take from them."""
+"""Transport balls whose costs are stored, with the digits that float32 would take from them."""
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 from numpy.typing import ArrayLike
 
+from jaxgap._ambiguity.base import AmbiguitySet
 from jaxgap._ambiguity.budget import Indices, take
 from jaxgap._ambiguity.digits import as_words
 from jaxgap._ambiguity.transport_set import TransportSet
@@ -17,7 +18,7 @@ from jaxgap._core.numerics import finite, least_precise
 _NARROW_BUDGET = 2.0**-6
 
 
-class CostTableSet(TransportSet):
+class StoredCosts(AmbiguitySet):
     """Costs far from zero come with what rounding took from them and from the radius."""
 
     cost: eqx.AbstractVar[Float[Array, "*batch n m"]]
@@ -37,6 +38,10 @@ class CostTableSet(TransportSet):
         if self._radius_rest is None:
             return self.radius
         return (self.radius - self._offset()) + lax.stop_gradient(self._radius_rest)
+
+
+class CostTableSet(StoredCosts, TransportSet):
+    """A Wasserstein ball with such costs."""
 
     def _moved(self, column: Int32[Array, " n"]) -> Float[Array, " n"]:
         return take(self._table(slice(None)), column)

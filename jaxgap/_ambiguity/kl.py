@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.confidence import divergence_radius
 from jaxgap._ambiguity.conjugate import ConjugateSet
 from jaxgap._ambiguity.extent import Extent
 from jaxgap._ambiguity.smooth import Tilt, massless_ceiling, newton_in_logs, rough_deviation
@@ -59,6 +60,30 @@ class KLAmbiguitySet(ConjugateSet):
     def __init__(self, nominal: ArrayLike | None, radius: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
+
+    @staticmethod
+    def confidence_radius(
+        samples: ArrayLike, level: ArrayLike = 0.95, *, degrees: ArrayLike = 1
+    ) -> Float[Array, "*batch"]:
+        r"""The radius at which the best and worst cases are a confidence interval for a mean.
+
+        It is $\chi^2_{\text{degrees}, \text{level}} / (2 n)$, and holds as the number $n$ of
+        independent samples grows (Duchi, Glynn and Namkoong, 2021). Arguments broadcast.
+
+        Args:
+            samples: How many observations the nominal was counted from.
+            level: The chance that the interval holds the true mean.
+            degrees: How many means are to be covered at once. With `k - 1`, a set over `k` points
+                holds the true distribution.
+
+        Raises:
+            SolveError: If an argument is out of its range.
+
+        Examples:
+            >>> round(float(jg.KLAmbiguitySet.confidence_radius(100)), 6)
+            0.019207
+        """
+        return divergence_radius(1.0, samples, level, degrees)
 
     def _terms(self, p: Array, ratio: Array) -> Array:
         return p * ratio * log_mass(ratio) - p * (ratio - 1)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import as_nominal
+from jaxgap._ambiguity.confidence import divergence_radius
 from jaxgap._ambiguity.duality import held, with_slopes_of
 from jaxgap._ambiguity.extent import Extent
 from jaxgap._ambiguity.given_phi import GivenPhi
@@ -66,6 +67,24 @@ class PhiAmbiguitySet(SmoothSet):
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
         self.phi = as_callable("phi", phi, "one number")
+
+    @staticmethod
+    def confidence_radius(
+        samples: ArrayLike,
+        level: ArrayLike = 0.95,
+        *,
+        phi: Callable[[Array], Array],
+        degrees: ArrayLike = 1,
+    ) -> Float[Array, "*batch"]:
+        r"""As `KLAmbiguitySet.confidence_radius`, times $\phi''(1)$.
+
+        Raises:
+            SolveError: If an argument is out of its range, or `phi` is flat or kinked at 1.
+        """
+        one = as_floats("one", 1.0)
+        given = GivenPhi(as_callable("phi", phi, "one number"), one.dtype)
+        curvature = jnp.where(given.kinked, jnp.nan, given.curvature(one))
+        return divergence_radius(curvature, samples, level, degrees)
 
     def validate(self) -> list[Failure]:
         return [*super().validate(), *self._given().failures()]

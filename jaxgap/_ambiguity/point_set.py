@@ -126,12 +126,7 @@ class PointSet(TransportSet):
         y = y[column]
         if self._model.factors(x, y) is not None or x.shape != y.shape:
             return paired_costs(self._model, x, y).astype(x.dtype)
-        # A distance such as a norm has a NaN slope at a point that stays put. Count that as flat.
-        arrays, rest = eqx.partition(held((self._model, x, y)), eqx.is_inexact_array)
-        fixed, slope = jax.jvp(lambda a: paired_costs(*eqx.combine(a, rest)), (arrays,), (arrays,))
-        kinked = (x == y).all(axis=1) & ~jnp.isfinite(slope)
-        moving = paired_costs(self._model, x, jnp.where(kinked[:, None], y + 1 + jnp.abs(y), y))
-        return jnp.where(kinked, fixed, moving).astype(x.dtype)
+        return move_costs(self._model, x, y)
 
     def _matrices(self, debiased: bool) -> list[Array]:
         x, y = self._sides()
@@ -142,3 +137,12 @@ class PointSet(TransportSet):
                 f"and stops at {_MOST_CELLS:,} entries. `worst_case` has no such limit."
             )
         return [jax.lax.map(lambda a, b=b: self._costs(a[None], b)[0], a) for a, b in sides]
+
+
+def move_costs(model: AbstractCost, x: Float[Array, "n d"], y: Float[Array, "n d"]) -> Array:
+    """`paired_costs`. A norm has a NaN slope at a point that stays put, which counts as flat."""
+    arrays, rest = eqx.partition(held((model, x, y)), eqx.is_inexact_array)
+    fixed, slope = jax.jvp(lambda a: paired_costs(*eqx.combine(a, rest)), (arrays,), (arrays,))
+    kinked = (x == y).all(axis=1) & ~jnp.isfinite(slope)
+    moving = paired_costs(model, x, jnp.where(kinked[:, None], y + 1 + jnp.abs(y), y))
+    return jnp.where(kinked, fixed, moving).astype(x.dtype)

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement, as_nominal
+from jaxgap._ambiguity.confidence import variation_radius
 from jaxgap._ambiguity.extent import extent
 from jaxgap._ambiguity.quantile import split
 from jaxgap._ambiguity.results import SaddlePoint
@@ -38,6 +39,20 @@ class TotalVariationAmbiguitySet(AmbiguitySet):
     def __init__(self, nominal: ArrayLike | None, radius: ArrayLike) -> None:
         self.nominal, self._labels = as_nominal(nominal)
         self.radius = as_floats("radius", radius)
+
+    @staticmethod
+    def confidence_radius(
+        samples: ArrayLike, level: ArrayLike = 0.95, *, degrees: ArrayLike = 1
+    ) -> Float[Array, "*batch"]:
+        """As `KLAmbiguitySet.confidence_radius`, but a bound that holds for any number of samples.
+
+        The support must include the least and greatest possible loss, with a weight of zero if
+        they were not seen. The coverage is then at least `level`, and usually far more.
+
+        Raises:
+            SolveError: If an argument is out of its range.
+        """
+        return variation_radius(samples, level, degrees)
 
     def maximize(self, p: Array, loss: Array) -> SaddlePoint:
         radius = jnp.where(self.radius < 1, self.radius, 1)

@@ -10,14 +10,14 @@ from jaxtyping import Array, Bool, Float, Int32
 from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement
-from jaxgap._ambiguity.budget import Mixture, Rows, reached, spend, take
+from jaxgap._ambiguity.budget import Rows, reached, spend, take
 from jaxgap._ambiguity.duality import held
 from jaxgap._ambiguity.problems import axis_sizes, batched_fields
 from jaxgap._ambiguity.results import Failure, Plan, SaddlePoint
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
-from jaxgap._core.status import Status
+from jaxgap._core.status import Check, Status
 from jaxgap._solvers.transport.entropic import as_epsilon
 from jaxgap._solvers.transport.transport import solve_transport
 
@@ -97,7 +97,7 @@ class TransportSet(AmbiguitySet):
             _arrivals(p, plan, loss),
             price,
             certified=best.certified,
-            failures=_failures(best, ball.radius, ball.radius - ball._budget()),
+            failures=emptiness(best.least_radius, best.empty, ball.radius, ball._budget()),
             plan=plan,
         )
 
@@ -116,18 +116,25 @@ class TransportSet(AmbiguitySet):
     def measure(self, p: Array, q: Array, epsilon: Array | None = None) -> Measurement:
         cost, *within = self._matrices(epsilon is not None)
         epsilon = None if epsilon is None else epsilon.astype(p.dtype)
-        moved, checks = solve_transport(*map(DoubleWord, (cost, p, q)), epsilon)
-        out_of_reach = moved.status == Status.INFEASIBLE
-        checks = [eqx.tree_at(lambda c: c.failed, c, c.failed & ~out_of_reach) for c in checks]
-        value = moved.value
+        value, reach, checks = transport_cost(cost, p, q, epsilon)
         for matrix, side in zip(within, (p, q), strict=False):
             own, failures = solve_transport(*map(DoubleWord, (matrix, side, side)), epsilon)
             value, checks = value - own.value / 2, checks + failures
-        # Rounding the masses changes the cost by their duals, and by no more than the dearest move.
-        duals = jnp.concatenate([p * moved.row_duals, q * moved.column_duals])
-        dearest = jnp.where(moved.plan > 0, jnp.abs(cost), 0).max()
-        reach = jnp.fmin(jnp.sum(jnp.abs(duals), where=jnp.concatenate([p, q]) > 0), dearest)
-        return jnp.where(out_of_reach, jnp.inf, value), self.radius + reach, checks
+        return value, self.radius + reach, checks
+
+
+def transport_cost(
+    cost: Array, p: Array, q: Array, epsilon: Array | None
+) -> tuple[Float[Array, ""], Float[Array, ""], list[Check]]:
+    """The cost, `inf` if out of reach; its change for a relative one in the masses; any failure."""
+    moved, checks = solve_transport(*map(DoubleWord, (cost, p, q)), epsilon)
+    out_of_reach = moved.status == Status.INFEASIBLE
+    checks = [eqx.tree_at(lambda c: c.failed, c, c.failed & ~out_of_reach) for c in checks]
+    # Rounding the masses changes the cost by their duals, and by no more than the dearest move.
+    duals = jnp.concatenate([p * moved.row_duals, q * moved.column_duals])
+    dearest = jnp.where(moved.plan > 0, jnp.abs(cost), 0).max()
+    reach = jnp.fmin(jnp.sum(jnp.abs(duals), where=jnp.concatenate([p, q]) > 0), dearest)
+    return jnp.where(out_of_reach, jnp.inf, moved.value), reach, checks
 
 
 def _arrivals(p: Array, plan: Plan, loss: Array) -> Array:
@@ -154,10 +161,11 @@ def _arrivals(p: Array, plan: Plan, loss: Array) -> Array:
     return exact + add(rest) + slope_only(add(masses))
 
 
-def _failures(best: Mixture, radius: Array, offset: Array) -> list[Failure]:
-    details = {"radius": radius, "least": best.least_radius + offset}
+def emptiness(least: Array, empty: Array, radius: Array, budget: Array) -> list[Failure]:
+    """How a ball may hold nothing. `least` is as in `Mixture`, and in the terms of `budget`."""
+    details = {"radius": radius, "least": least + (radius - budget)}
     return [
-        (jnp.isnan(best.least_radius), Status.INVALID_INPUT, BAD_COST, {}),
-        (best.least_radius == jnp.inf, Status.INFEASIBLE, _STRANDED, {}),
-        (best.empty, Status.INFEASIBLE, _EMPTY, details),
+        (jnp.isnan(least), Status.INVALID_INPUT, BAD_COST, {}),
+        (least == jnp.inf, Status.INFEASIBLE, _STRANDED, {}),
+        (empty, Status.INFEASIBLE, _EMPTY, details),
     ]

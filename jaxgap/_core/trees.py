@@ -21,7 +21,7 @@ def as_parameters(params: Any) -> PyTree:
     """Every number outside a module becomes a float array. Modules stay as they were built."""
 
     def convert(leaf: Any) -> Any:
-        return as_floats("params", leaf) if _is_table(leaf) or isinstance(leaf, Real) else leaf
+        return as_floats("params", leaf) if is_table(leaf) or isinstance(leaf, Real) else leaf
 
     return jax.tree.map(convert, params, is_leaf=_is_whole)
 
@@ -30,7 +30,7 @@ def as_data(name: str, data: Any) -> PyTree:
     """Lists, tables and floats become arrays in their own dtype. Python integers stay static."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) or not (_is_table(leaf) or isinstance(leaf, float)):
+        if isinstance(leaf, jax.Array) or not (is_table(leaf) or isinstance(leaf, float)):
             return leaf
         return jnp.asarray(as_numbers(name, leaf))
 
@@ -70,12 +70,12 @@ def refuse_derivatives(tree: PyTree, message: str) -> PyTree:
 
 
 def _is_whole(node: Any) -> bool:
-    return isinstance(node, eqx.Module) or _is_table(node)
+    return isinstance(node, eqx.Module) or is_table(node)
 
 
-def _is_table(node: Any) -> bool:
+def is_table(node: Any) -> bool:
     if isinstance(node, list):
         return bool(node) and all(
-            isinstance(item, Real) or (isinstance(item, list) and _is_table(item)) for item in node
+            isinstance(item, Real) or (isinstance(item, list) and is_table(item)) for item in node
         )
     return hasattr(node, "__array__")

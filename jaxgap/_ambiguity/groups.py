@@ -1,0 +1,213 @@
+"""The worst case over groups, when each step sees only a minibatch.
+
+The set weighs running means of the groups' losses. The gradient is that of the batch's losses,
+each divided by how often its group is drawn, which makes it unbiased for those weights.
+"""
+
+from numbers import Integral
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+from numpy.typing import ArrayLike
+
+from jaxgap._ambiguity.base import AmbiguitySet
+from jaxgap._ambiguity.problems import axis_sizes, batched_fields, loss_axes, worst_cases
+from jaxgap._core.double_word import two_sum
+from jaxgap._core.inputs import as_floats, as_numbers
+from jaxgap._core.labels import Aligner, Labels
+from jaxgap._core.numerics import divide
+from jaxgap._core.slopes import slope_only
+from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
+from jaxgap._core.trees import quick_jit, replace
+
+# How often a group is drawn changes only with the sampler, so it is remembered this much longer.
+_SLOWER = 100
+# Up to this many samples times groups, masked sums are quicker than a scatter.
+_MOST_MASKED = 2**16
+
+_BAD_LOSSES = "`losses` must be finite, but holds NaN or infinity. Give padding a weight of zero."
+_BAD_GROUPS = (
+    "`groups` must hold whole numbers from 0 to {last}, one less than the state's count of groups. "
+    "Give padding a weight of zero."
+)
+_BAD_WEIGHTS = "`weights` must be finite and not negative."
+_BAD_MEMORY = "`memory` is {memory:g}, but must be a number of steps that is at least 1."
+
+
+class GroupLosses(eqx.Module):
+    """What `worst_case_groups` carries from step to step. `GroupLosses(count)` starts it.
+
+    Attributes:
+        means: Each group's running mean loss. Until a group is seen, it has the mean of the others.
+        distribution: The worst distribution over the groups, at the last step.
+        status: The `Status` of the last step. One that failed has changed nothing else.
+        memory: About how many steps the means remember. With 1 they are each group's latest.
+
+    Raises:
+        ValueError: If `count` is not a positive integer.
+
+    Examples:
+        >>> jg.GroupLosses(3).means.shape
+        (3,)
+    """
+
+    means: Float[Array, " k"]
+    distribution: Float[Array, " k"]
+    status: Int32[Array, ""]
+    memory: Float[Array, ""]
+    # What rounding took from the means, whose steps may be smaller than that.
+    _rests: Float[Array, " k"] = eqx.field(repr=False)
+    # Fading counts of samples: those behind each mean, and those of a far longer time.
+    _recent: Float[Array, " k"] = eqx.field(repr=False)
+    _drawn: Float[Array, " k"] = eqx.field(repr=False)
+
+    def __init__(self, count: int, memory: ArrayLike = 20) -> None:
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"`count` must be the number of groups, not {count!r}.")
+        self.means, self._rests, self._recent, self._drawn = map(jnp.zeros, [count] * 4)
+        self.distribution, self.status = jnp.ones(count) / count, jnp.int32(Status.OK)
+        self.memory = as_floats("memory", memory).astype(self.means.dtype)
+        if self.memory.ndim:
+            raise ValueError(f"`memory` must be one number, but has shape {self.memory.shape}.")
+
+
+def worst_case_groups(
+    ball: AmbiguitySet,
+    losses: ArrayLike,
+    groups: ArrayLike,
+    state: GroupLosses,
+    *,
+    weights: ArrayLike | None = None,
+    throw: bool = True,
+) -> tuple[Float[Array, ""], GroupLosses]:
+    """The worst case of the groups' mean losses, estimated from one minibatch and a running state.
+
+    A group may be absent from the batch, and batches may be drawn in any proportions: the set's
+    nominal alone says what each group should weigh. If every batch holds all the data and `memory`
+    is 1, the value and its derivatives are exactly those of the set on the groups' means.
+
+    Args:
+        ball: Any ambiguity set, with one point for each group.
+        losses: A loss for each sample, in any shape.
+        groups: Each sample's group, counted from 0, in the same shape.
+        state: `GroupLosses(count)` at first, and then what the last step returned.
+        weights: A weight for each sample within its group. One of weight zero is padding.
+        throw: If False, a failed step gives NaN and leaves the state as it was, but for `status`.
+
+    Returns:
+        The worst case of the running means, whose gradient comes from this batch; and the next
+        state. `minimize` takes such a pair.
+
+    Raises:
+        TypeError: If `ball` is not a set, or `state` is not a `GroupLosses`.
+        ValueError: If shapes disagree.
+        SolveError: If a loss is not finite, a group is out of range, or the set fails.
+
+    Examples:
+        >>> ball, state = jg.CVaRAmbiguitySet(None, tail=0.5), jg.GroupLosses(2)
+        >>> value, state = jg.worst_case_groups(ball, [1, 3, 7], [0, 0, 1], state)
+        >>> value, state = jg.worst_case_groups(ball, [2, 2, 2], [0, 0, 0], state)
+        >>> float(value), state.means.tolist()
+        (7.0, [2.0, 7.0])
+    """
+    if not isinstance(ball, AmbiguitySet):
+        raise TypeError(f"`ball` must be an ambiguity set, not {type(ball).__name__}.")
+    if not isinstance(state, GroupLosses):
+        raise TypeError(f"`state` must be a `GroupLosses(count)`, not {type(state).__name__}.")
+    align = Aligner()
+    losses = as_floats("losses", align("losses", losses, "samples"))
+    groups = as_numbers("groups", align("groups", groups, "samples"))
+    if isinstance(groups, np.ndarray):
+        groups = groups.astype(float)  # A wide integer would wrap round into the range.
+    if weights is not None:
+        weights = as_floats("weights", align("weights", weights, "samples"))
+    for name, array in {"groups": groups, "weights": weights}.items():
+        if array is not None and array.shape != losses.shape:
+            raise ValueError(
+                f"`losses` has shape {losses.shape} and `{name}` has shape {array.shape}, but "
+                "each needs one entry for each sample."
+            )
+    order = _order_of(ball, len(state.means))
+    result, checks = _step(replace(ball, _labels=(None,)), order, losses, groups, weights, state)
+    return raise_on_failure(result, checks) if throw else result
+
+
+def _order_of(ball: AmbiguitySet, count: int) -> np.ndarray | None:
+    """The group at each of the set's points, if it names them as `value_counts` does."""
+    fields = batched_fields(ball)
+    if any(array.ndim > len(axes.split()) for array, axes in fields.values()):
+        raise ValueError("`ball` is a batch of sets, and each needs its own state: use `vmap`.")
+    if loss_axes(ball) != "support" or axis_sizes(*fields.values()).get("support", count) != count:
+        raise ValueError(f"`ball` must have one point for each of the state's {count} groups.")
+    if (labels := ball._labels[0]) is None:
+        return None
+    return labels.places_in(Labels(range(count)), "The set and the groups", strict=False)
+
+
+@quick_jit
+def _step(
+    ball: AmbiguitySet,
+    order: Array | None,
+    losses: Array,
+    groups: Array,
+    weights: Array | None,
+    state: GroupLosses,
+) -> tuple[tuple[Array, GroupLosses], list[Check]]:
+    count, dtype = len(state.means), state.means.dtype
+    weights = jnp.ones_like(losses) if weights is None else weights
+    values, weights = losses.ravel().astype(dtype), weights.ravel().astype(dtype)
+    real, ids = weights != 0, groups.ravel().astype(jnp.int32)
+    known = (ids == groups.ravel()) & (ids >= 0) & (ids < count)
+    failures = [
+        (jnp.any(~((weights >= 0) & (weights < jnp.inf))), _BAD_WEIGHTS, {}),
+        (jnp.any(real & ~known), _BAD_GROUPS.format(last=count - 1), {}),
+        (jnp.any(real & ~jnp.isfinite(values)), _BAD_LOSSES, {}),
+        (~(state.memory >= 1), _BAD_MEMORY, {"memory": state.memory}),
+    ]
+    checks = [Check(failed, Status.INVALID_INPUT, *words) for failed, *words in failures]
+
+    state = lax.stop_gradient(state)
+    surprise = (values - state.means[ids]) - state._rests[ids]
+    terms = weights, weights * jnp.where(real & jnp.isfinite(surprise), surprise, 0)
+    present, surprises = (_by_group(term, ids, count) for term in terms)
+    following = lax.stop_gradient(_updated(state, present, surprises))
+    # What a batch like this one is expected to hold of each group.
+    expected = divide(following._drawn * lax.stop_gradient(present.sum()), following._drawn.sum())
+    origin = jnp.clip(0, following.means.min(), following.means.max())
+    means = (following.means - origin) + following._rests
+    slopes = surprises - present * ((following.means - state.means) + following._rests)
+    means += slope_only(
+        _filled(divide(slopes, expected + slope_only(present)), following._drawn > 0)
+    )
+
+    worst, own_checks = worst_cases(ball, means if order is None else means[order])
+    q = worst.distribution if order is None else worst.distribution[jnp.argsort(order)]
+    status = status_of(checks := checks + own_checks)
+    following = replace(following, distribution=lax.stop_gradient(q))
+    following = replace(optax.tree.where(status == Status.OK, following, state), status=status)
+    return (nan_unless_ok(worst.value + origin, status).astype(losses.dtype), following), checks
+
+
+def _by_group(terms: Array, ids: Int32[Array, " n"], count: int) -> Float[Array, " k"]:
+    if len(ids) * count <= _MOST_MASKED:
+        return jnp.where(ids == jnp.arange(count, dtype=ids.dtype)[:, None], terms, 0).sum(axis=1)
+    return jnp.zeros(count, terms.dtype).at[ids].add(terms)
+
+
+def _updated(state: GroupLosses, present: Array, surprises: Array) -> GroupLosses:
+    """After a batch with this weight of each group, and these sums of losses less their means."""
+    recent = state._recent * (1 - 1 / state.memory) + present
+    drawn = state._drawn * (1 - 1 / (_SLOWER * state.memory)) + present
+    means, rests = two_sum(state.means, state._rests + divide(surprises, recent))
+    return replace(
+        state, means=_filled(means, drawn > 0), _rests=rests, _recent=recent, _drawn=drawn
+    )
+
+
+def _filled(means: Float[Array, " k"], seen: Bool[Array, " k"]) -> Float[Array, " k"]:
+    typical = divide(jnp.where(seen, means, 0).sum(), seen.sum().astype(means.dtype))
+    return jnp.where(seen, means, typical)
