@@ -1,9 +1,10 @@
-"""Train a small network against the worst reweighting of its samples or groups, and plainly.
+"""Train a small network in minibatches against its worst group, and plainly.
 
     python examples/robust_network.py
 
 The data are the RAND Health Insurance Experiment's, which statsmodels ships. The network predicts
-log(1 + visits to a doctor). The groups are self-rated health: only 1.5% say that theirs is poor.
+whether someone saw a doctor in the year. A group is an answer together with self-rated health, and
+the rarest, those in fair or poor health who saw none, is missing from many batches of 32.
 Neighbouring rows often have the same features, so the data are halved in blocks, not at random.
 """
 
@@ -19,61 +20,57 @@ from statsmodels.datasets import randhie
 
 import jaxgap as jg
 
-GROUPS = ["excellent", "good", "fair", "poor"]
-STEPS = 1000
-WORST_FIFTH = jg.CVaRAmbiguitySet(None, tail=0.2)
+HEALTH = ["excellent", "good", "worse"]
+GROUPS = [f"{health}, {answer}" for answer in ("no", "yes") for health in HEALTH]
+RADII = [0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+STEPS, BATCH = 4000, 32
 
 
 def load():
     table = randhie.load_pandas().data
-    features = table.drop(columns="mdvis").to_numpy()
-    group = (table.hlthg + 2 * table.hlthf + 3 * table.hlthp).to_numpy(int)
+    features, visited = table.drop(columns="mdvis").to_numpy(), (table.mdvis > 0).to_numpy(int)
+    group = (table.hlthg + 2 * (table.hlthf + table.hlthp)).to_numpy(int) + len(HEALTH) * visited
     train = np.arange(len(table)) // 100 % 2 == 0
     features = (features - features[train].mean(axis=0)) / features[train].std(axis=0)
-    columns = features, np.log1p(table.mdvis.to_numpy()), np.eye(len(GROUPS))[group]
-    return ([jnp.asarray(column[rows]) for column in columns] for rows in (train, ~train))
+    columns = features, visited, group
+    return (tuple(jnp.asarray(column[rows]) for column in columns) for rows in (train, ~train))
 
 
-def errors(network, features, target):
-    return (jax.vmap(network)(features) - target) ** 2
-
-
-def by_group(losses, members):
-    return losses @ members / members.sum(axis=0)
-
-
-def worst_groups(losses, members):
-    ball = jg.KLAmbiguitySet(members.sum(axis=0), radius=1.0)
-    return ball.worst_case_expectation(by_group(losses, members))
-
-
-RISKS = {
-    "plain": lambda losses, _: losses.mean(),
-    "groups (KL, radius 1)": worst_groups,
-    "samples (CVaR, tail 0.2)": lambda losses, _: WORST_FIFTH.worst_case_expectation(losses),
-}
-
-
-def train(risk, features, target, members):
-    network = eqx.nn.MLP(features.shape[1], "scalar", 8, 1, jnp.tanh, key=jax.random.key(0))
+def train(radius, data):
+    """The set lies around the groups' own shares, so a radius of zero is plain training."""
+    ball = jg.KLAmbiguitySet(jnp.bincount(data[2], length=len(GROUPS)), radius)
+    network = eqx.nn.MLP(data[0].shape[1], "scalar", 8, 1, jnp.tanh, key=jax.random.key(0))
+    params, rest = eqx.partition(network, eqx.is_array)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
 
-    @eqx.filter_jit
-    def step(network, state):
-        slopes = eqx.filter_grad(lambda net: risk(errors(net, features, target), members))(network)
-        updates, state = optimizer.update(slopes, state, eqx.filter(network, eqx.is_array))
-        return eqx.apply_updates(network, updates), state
+    def risk(params, running, features, visited, group):
+        logits = jax.vmap(eqx.combine(params, rest))(features)
+        losses = optax.sigmoid_binary_cross_entropy(logits, visited)
+        return jg.worst_case_groups(ball, losses, group, running)
 
-    state = optimizer.init(eqx.filter(network, eqx.is_array))
-    for _ in range(STEPS):
-        network, state = step(network, state)
-    return network
+    def step(carry, rows):
+        params, moments, running = carry
+        batch = (column[rows] for column in data)
+        slopes, running = jax.grad(risk, has_aux=True)(params, running, *batch)
+        updates, moments = optimizer.update(slopes, moments)
+        return (optax.apply_updates(params, updates), moments, running), None
+
+    batches = jax.random.randint(jax.random.key(1), (STEPS, BATCH), 0, len(data[0]))
+    start = params, optimizer.init(params), jg.GroupLosses(len(GROUPS))
+    (params, *_), _ = jax.lax.scan(step, start, batches)
+    return eqx.combine(params, rest)
 
 
-def report(network, features, target, members):
-    losses = errors(network, features, target)
-    tail = WORST_FIFTH.worst_case_expectation(losses)
-    return np.r_[losses.mean(), by_group(losses, members), tail]
+def accuracies(network, data):
+    """In per cent: of everyone, and then of each group."""
+    features, visited, group = data
+    right = 100.0 * ((jax.vmap(network)(features) > 0) == visited)
+    members = jax.nn.one_hot(group, len(GROUPS))
+    return jnp.append(right.mean(), right @ members / members.sum(axis=0))
+
+
+def worst_error(network, data):
+    return 100 - accuracies(network, data)[1:].min()
 
 
 def main():
@@ -82,18 +79,30 @@ def main():
     options = parser.parse_args()
 
     training, held_out = load()
-    networks = {name: train(risk, *training) for name, risk in RISKS.items()}
-    labels = ["all", *GROUPS, "worst fifth"]
-    _, panels = plt.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
-    for ax, title, data in zip(panels, ("Training", "Held out"), (training, held_out), strict=True):
-        print(f"\n{title + ': squared error':26}" + "".join(f"{label:>12}" for label in labels))
-        for place, (name, network) in enumerate(networks.items()):
-            row = report(network, *data)
-            print(f"{name:26}" + "".join(f"{value:12.3f}" for value in row))
-            ax.bar(np.arange(len(labels)) + (place - 1) / 4, row, 1 / 4, label=name)
-        ax.set_xticks(range(len(labels)), labels)
-        ax.set(title=title, ylabel="mean squared error")
-    panels[0].legend()
+    chosen = jg.choose_radius(train, worst_error, RADII, training, folds=3, shuffle=False).radius
+    judge = jax.jit(lambda radius: accuracies(train(radius, training), held_out))
+    table, best = (
+        np.array([judge(radius) for radius in RADII]),
+        np.abs(RADII - np.array(chosen)).argmin(),
+    )
+
+    print("Held-out accuracy, %\n radius  everyone  worst group")
+    for place, (radius, row) in enumerate(zip(RADII, table, strict=True)):
+        note = {0: "  plain training", best: "  chosen by validation"}.get(place, "")
+        print(f"{radius:7g} {row[0]:9.1f} {row[1:].min():12.1f}{note}")
+
+    _, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+    left.plot(table[:, 0], "o-", color="black", label="everyone: the price")
+    left.plot(table[:, 1:].min(axis=1), "o-", color="tab:red", label="worst group: the gain")
+    left.axvline(best, color="grey", linestyle="--", label="chosen by validation")
+    left.set_xticks(range(len(RADII)), [f"{radius:g}" for radius in RADII])
+    left.set(xlabel="KL radius", ylabel="held-out accuracy, %")
+    left.legend()
+    for shift, place, name in (-0.2, 0, "plain"), (0.2, best, f"radius {RADII[best]:g}"):
+        right.bar(np.arange(len(GROUPS)) + shift, table[place, 1:], 0.4, label=name)
+    right.set_xticks(range(len(GROUPS)), [name.replace(", ", "\n") for name in GROUPS])
+    right.set(xlabel="health, and whether a doctor was seen")
+    right.legend()
     plt.savefig(options.save, dpi=110)
     print(f"Saved {options.save}")
 

@@ -49,7 +49,9 @@ def test_sinkhorn_ball_meets_its_dual_on_hard_problems(dtype):
         loss = rng.standard_t(2, 40).round(rng.choice([0, 6])) * 10.0 ** rng.integers(-6, 6)
         epsilon, p = 10 ** rng.uniform(-7, 3), p / p.sum()
         least = least_radius(p, np.float64(cost), epsilon, reference)
-        problems.append((p, cost, least * 1.01 + 10 ** rng.uniform(-4, 2), epsilon, reference, loss))
+        problems.append(
+            (p, cost, least * 1.01 + 10 ** rng.uniform(-4, 2), epsilon, reference, loss)
+        )
     *fields, losses = (np.array(part, dtype) for part in zip(*problems, strict=True))
     worst = jg.SinkhornAmbiguitySet(*fields).worst_case(losses, throw=False)
     expected = [sinkhorn_dual(p, np.float64(cost), *rest) for p, cost, *rest in problems]
@@ -107,7 +109,7 @@ def test_sinkhorn_slopes_at_the_edges(x64):
     cost, both = np.where(COST == 4, np.inf, COST), jax.jit(jax.value_and_grad(value))
     # No mass on a row and on a column; a saturated ball; and nearly a Wasserstein ball.
     for fields in [1, 1, 0, 0.6, 0.3, 1, 1, 0, 1], [*P, 99, 0.3, *P, 1], [*P, 0.3, 1e-5, *P, 1]:
-        point = np.r_[fields, LOSS + [0, 0.1, 0, 0]]
+        point = np.r_[fields, 0, 1.1, 2, 5]
         found, slopes = both(point)
         differences = [(both(point + 1e-8 * row)[0] - found) / 1e-8 for row in np.eye(len(point))]
         np.testing.assert_allclose(slopes, differences, atol=2e-5)
@@ -132,7 +134,10 @@ SPECTRA = {
         lambda p: Spectral.extremile(2.5, p),
         lambda u: -np.expm1(2.5 * np.log1p(-np.minimum(u, 1 - 1e-15))),
     ),
-    "exponential": (lambda p: Spectral.exponential(3, p), lambda u: np.expm1(-3 * u) / np.expm1(-3)),
+    "exponential": (
+        lambda p: Spectral.exponential(3, p),
+        lambda u: np.expm1(-3 * u) / np.expm1(-3),
+    ),
 }
 
 

@@ -5,6 +5,7 @@ each divided by how often its group is drawn, which makes it unbiased for those 
 """
 
 from numbers import Integral
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxgap._ambiguity.problems import axis_sizes, batched_fields, loss_axes, wo
 from jaxgap._core.double_word import two_sum
 from jaxgap._core.inputs import as_floats, as_numbers
 from jaxgap._core.labels import Aligner, Labels
-from jaxgap._core.numerics import divide
+from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import quick_jit, replace
@@ -38,41 +39,66 @@ _BAD_WEIGHTS = "`weights` must be finite and not negative."
 _BAD_MEMORY = "`memory` is {memory:g}, but must be a number of steps that is at least 1."
 
 
-class GroupLosses(eqx.Module):
-    """What `worst_case_groups` carries from step to step. `GroupLosses(count)` starts it.
+class _Tally(NamedTuple):
+    """The rows of a `GroupLosses`."""
 
-    Attributes:
-        means: Each group's running mean loss. Until a group is seen, it has the mean of the others.
-        distribution: The worst distribution over the groups, at the last step.
-        status: The `Status` of the last step. One that failed has changed nothing else.
+    means: Float[Array, " k"]
+    # What rounding took from the means, whose steps may be smaller than that.
+    rests: Float[Array, " k"]
+    # Fading counts of samples: those behind each mean, and those of a far longer time.
+    recent: Float[Array, " k"]
+    drawn: Float[Array, " k"]
+    distribution: Float[Array, " k"]
+    # These two are the same for every group.
+    memory: Float[Array, " k"]
+    status: Float[Array, " k"]
+
+
+class GroupLosses(eqx.Module):
+    """What `worst_case_groups` carries from step to step.
+
+    Args:
+        count: The number of groups.
         memory: About how many steps the means remember. With 1 they are each group's latest.
 
     Raises:
-        ValueError: If `count` is not a positive integer.
+        ValueError: If `count` is not a positive integer, or `memory` is not one number.
 
     Examples:
-        >>> jg.GroupLosses(3).means.shape
-        (3,)
+        >>> jg.GroupLosses(3).means.tolist()
+        [0.0, 0.0, 0.0]
     """
 
-    means: Float[Array, " k"]
-    distribution: Float[Array, " k"]
-    status: Int32[Array, ""]
-    memory: Float[Array, ""]
-    # What rounding took from the means, whose steps may be smaller than that.
-    _rests: Float[Array, " k"] = eqx.field(repr=False)
-    # Fading counts of samples: those behind each mean, and those of a far longer time.
-    _recent: Float[Array, " k"] = eqx.field(repr=False)
-    _drawn: Float[Array, " k"] = eqx.field(repr=False)
+    # One array, since each that a jitted step returns takes as long as the set does to solve.
+    _table: Float[Array, "rows k"]
 
-    def __init__(self, count: int, memory: ArrayLike = 20) -> None:
+    def __init__(self, count: int, memory: ArrayLike = 50) -> None:
         if not isinstance(count, Integral) or count < 1:
             raise ValueError(f"`count` must be the number of groups, not {count!r}.")
-        self.means, self._rests, self._recent, self._drawn = map(jnp.zeros, [count] * 4)
-        self.distribution, self.status = jnp.ones(count) / count, jnp.int32(Status.OK)
-        self.memory = as_floats("memory", memory).astype(self.means.dtype)
-        if self.memory.ndim:
-            raise ValueError(f"`memory` must be one number, but has shape {self.memory.shape}.")
+        if (memory := as_floats("memory", memory)).ndim:
+            raise ValueError(f"`memory` must be one number, but has shape {memory.shape}.")
+        none = jnp.zeros(count)
+        self._table = jnp.stack(
+            _Tally(none, none, none, none, none + 1 / count, none + memory, none)
+        )
+
+    @property
+    def means(self) -> Float[Array, " k"]:
+        """Each group's running mean loss. Until a group is seen, it has the mean of the others."""
+        return self._tally().means
+
+    @property
+    def distribution(self) -> Float[Array, " k"]:
+        """The worst distribution over the groups, at the last step."""
+        return self._tally().distribution
+
+    @property
+    def status(self) -> Int32[Array, ""]:
+        """The `Status` of the last step. One that failed has changed nothing else."""
+        return self._tally().status[..., 0].astype(jnp.int32)
+
+    def _tally(self) -> _Tally:
+        return _Tally(*jnp.unstack(self._table, axis=-2))
 
 
 def worst_case_groups(
@@ -131,7 +157,9 @@ def worst_case_groups(
                 f"`losses` has shape {losses.shape} and `{name}` has shape {array.shape}, but "
                 "each needs one entry for each sample."
             )
-    order = _order_of(ball, len(state.means))
+    if state._table.ndim != 2:
+        raise ValueError("`state` is a batch of states: use `vmap`.")
+    order = _order_of(ball, state._table.shape[-1])
     result, checks = _step(replace(ball, _labels=(None,)), order, losses, groups, weights, state)
     return raise_on_failure(result, checks) if throw else result
 
@@ -157,55 +185,55 @@ def _step(
     weights: Array | None,
     state: GroupLosses,
 ) -> tuple[tuple[Array, GroupLosses], list[Check]]:
-    count, dtype = len(state.means), state.means.dtype
+    old = lax.stop_gradient(state)._tally()
+    count, dtype = len(old.means), old.means.dtype
     weights = jnp.ones_like(losses) if weights is None else weights
     values, weights = losses.ravel().astype(dtype), weights.ravel().astype(dtype)
     real, ids = weights != 0, groups.ravel().astype(jnp.int32)
-    known = (ids == groups.ravel()) & (ids >= 0) & (ids < count)
+    known = (ids.astype(groups.dtype) == groups.ravel()) & (ids >= 0) & (ids < count)
     failures = [
         (jnp.any(~((weights >= 0) & (weights < jnp.inf))), _BAD_WEIGHTS, {}),
         (jnp.any(real & ~known), _BAD_GROUPS.format(last=count - 1), {}),
         (jnp.any(real & ~jnp.isfinite(values)), _BAD_LOSSES, {}),
-        (~(state.memory >= 1), _BAD_MEMORY, {"memory": state.memory}),
+        (~(old.memory[0] >= 1), _BAD_MEMORY, {"memory": old.memory[0]}),
     ]
     checks = [Check(failed, Status.INVALID_INPUT, *words) for failed, *words in failures]
 
-    state = lax.stop_gradient(state)
-    surprise = (values - state.means[ids]) - state._rests[ids]
-    terms = weights, weights * jnp.where(real & jnp.isfinite(surprise), surprise, 0)
-    present, surprises = (_by_group(term, ids, count) for term in terms)
-    following = lax.stop_gradient(_updated(state, present, surprises))
+    present, surprises = _by_group(old, finite(values), weights, ids)
+    new = lax.stop_gradient(_updated(old, present, surprises))
     # What a batch like this one is expected to hold of each group.
-    expected = divide(following._drawn * lax.stop_gradient(present.sum()), following._drawn.sum())
-    origin = jnp.clip(0, following.means.min(), following.means.max())
-    means = (following.means - origin) + following._rests
-    slopes = surprises - present * ((following.means - state.means) + following._rests)
-    means += slope_only(
-        _filled(divide(slopes, expected + slope_only(present)), following._drawn > 0)
-    )
+    expected = divide(new.drawn * lax.stop_gradient(present.sum()), new.drawn.sum())
+    excess = surprises - present * ((new.means - old.means) + (new.rests - old.rests))
+    slopes = _filled(divide(excess, expected + slope_only(present)), new.drawn > 0)
+    origin = jnp.clip(0, new.means.min(), new.means.max())
+    means = (new.means - origin) + new.rests + slope_only(slopes)
 
     worst, own_checks = worst_cases(ball, means if order is None else means[order])
     q = worst.distribution if order is None else worst.distribution[jnp.argsort(order)]
     status = status_of(checks := checks + own_checks)
-    following = replace(following, distribution=lax.stop_gradient(q))
-    following = replace(optax.tree.where(status == Status.OK, following, state), status=status)
-    return (nan_unless_ok(worst.value + origin, status).astype(losses.dtype), following), checks
+    new = optax.tree.where(status == Status.OK, new._replace(distribution=q), old)
+    table = jnp.stack(new._replace(status=jnp.full(count, status, dtype)))
+    value = nan_unless_ok(worst.value + origin, status).astype(losses.dtype)
+    return (value, replace(state, _table=lax.stop_gradient(table))), checks
 
 
-def _by_group(terms: Array, ids: Int32[Array, " n"], count: int) -> Float[Array, " k"]:
-    if len(ids) * count <= _MOST_MASKED:
-        return jnp.where(ids == jnp.arange(count, dtype=ids.dtype)[:, None], terms, 0).sum(axis=1)
-    return jnp.zeros(count, terms.dtype).at[ids].add(terms)
+def _by_group(old: _Tally, losses: Array, weights: Array, ids: Array) -> tuple[Array, Array]:
+    """Each group's weight in the batch, and its sum of losses less their running mean."""
+    count = len(old.means)
+    if len(ids) * count > _MOST_MASKED:
+        surprises = (losses - old.means[ids]) - old.rests[ids]
+        sums = jnp.zeros_like(old.means).at[ids]
+        return sums.add(weights), sums.add(weights * surprises)
+    members = jnp.where(ids[None] == jnp.arange(count, dtype=ids.dtype)[:, None], weights[None], 0)
+    surprises = (losses[None] - old.means[:, None]) - old.rests[:, None]
+    return members.sum(axis=1), jnp.sum(members * surprises, axis=1)
 
 
-def _updated(state: GroupLosses, present: Array, surprises: Array) -> GroupLosses:
-    """After a batch with this weight of each group, and these sums of losses less their means."""
-    recent = state._recent * (1 - 1 / state.memory) + present
-    drawn = state._drawn * (1 - 1 / (_SLOWER * state.memory)) + present
-    means, rests = two_sum(state.means, state._rests + divide(surprises, recent))
-    return replace(
-        state, means=_filled(means, drawn > 0), _rests=rests, _recent=recent, _drawn=drawn
-    )
+def _updated(old: _Tally, present: Array, surprises: Array) -> _Tally:
+    recent = old.recent * (1 - 1 / old.memory) + present
+    drawn = old.drawn * (1 - 1 / (_SLOWER * old.memory)) + present
+    means, rests = two_sum(old.means, old.rests + divide(surprises, recent))
+    return old._replace(means=_filled(means, drawn > 0), rests=rests, recent=recent, drawn=drawn)
 
 
 def _filled(means: Float[Array, " k"], seen: Bool[Array, " k"]) -> Float[Array, " k"]:

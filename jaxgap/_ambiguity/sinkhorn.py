@@ -151,25 +151,26 @@ class SinkhornAmbiguitySet(StoredCosts):
         budget = self._budget() - jnp.sum(p * floor)
         problem = _Problem(p, extra, reference, loss[None], self.epsilon, budget)
 
-        ends, share, least, certified = _solve(held(problem))
+        ends, share, least, optimal = _solve(held(problem))
         arguments = problem, ends, share
         spread = with_slopes_of(_follow, arguments, _mixed(*arguments, jnp.zeros_like(budget)))
         least_radius = least + jnp.sum(jnp.where(p > 0, p * cheapest, 0))
         slack = _ROUNDINGS * jnp.finfo(p.dtype).eps * (least + jnp.sum(p * jnp.abs(floor)))
         empty = self._budget() < least_radius - slack
         failures = emptiness(least_radius, empty, self.radius, self._budget())
+        spent = _spent(p, extra, self.epsilon, spread)
+        allowed = check_tolerance(p.dtype) * (spent + self.epsilon)
+        certified = optimal & (spent <= jnp.maximum(budget, least) + allowed)
         q = product(p, spread.shares)
         return SaddlePoint(q, spread.price, None, spread, certified, failures)
 
     def lagrangian(self, p: Array, loss: Array, saddle: SaddlePoint) -> Array:
-        shares, divergences, density, price = saddle.extra
-        paid = jnp.sum(shares * finite(self._table(slice(None))), axis=1)
+        spread = saddle.extra
+        unspent = self._budget() - _spent(p, self._table(slice(None)), self.epsilon, spread)
         # Zero, since the plan's mass is one. It carries the slope in the reference.
-        surplus = jnp.sum(density * self._reference()[0]) - 1
-        unspent = self._budget() - jnp.sum(p * (paid + self.epsilon * divergences))
-        unspent += self.epsilon * surplus
-        priced = radius_term(price, unspent, jnp.zeros_like(unspent))
-        return jnp.sum(product(p, shares) * loss) + priced
+        surplus = jnp.sum(spread.density * self._reference()[0]) - 1
+        priced = radius_term(spread.price, unspent, -self.epsilon * surplus)
+        return jnp.sum(product(p, spread.shares) * loss) + priced
 
     def measure(self, p: Array, q: Array) -> Measurement:
         reference = self._reference()[0]
@@ -187,6 +188,11 @@ def _cheapest(cost: Array, reference: Array) -> Float[Array, " n"]:
 
     (least,) = sweep("min", terms, cost, reference)
     return jnp.where(least == -jnp.inf, jnp.nan, least)
+
+
+def _spent(p: Array, cost: Array, epsilon: Array, spread: _Spread) -> Float[Array, ""]:
+    paid = jnp.sum(spread.shares * finite(cost), axis=1)
+    return jnp.sum(p * (paid + epsilon * spread.divergences))
 
 
 def _affinity(extra: Array, log_reference: Array, epsilon: Array) -> Array:
@@ -289,8 +295,12 @@ def _solve(problem: _Problem) -> tuple[Float[Array, " 2"], Array, Array, Bool[Ar
     share = jnp.clip(divide(room - low.found.spent, high.found.spent - low.found.spent), 0, 1)
     value = low.found.value + share * (high.found.value - low.found.value)
     # Any steepness bounds the value, by the dual.
-    unspent = jnp.maximum(room - high.found.spent - high.found.noise, -room)
-    bound = high.found.value + unspent / (high.point * problem.epsilon)
+    bound = jnp.fmin(
+        *(
+            trial.value + (room - trial.spent - trial.noise) / point / problem.epsilon
+            for point, trial in (low, high)
+        )
+    )
     size = jnp.abs(value) + jnp.abs(value - flat.value) + info.tiny
     optimal = saturated | (room == 0) | (bound - value <= check_tolerance(zero.dtype) * size)
     return jnp.stack([low.point, high.point]), share, least, optimal
@@ -335,9 +345,8 @@ def _follow(problem: _Problem, ends: Array, share: Array) -> _Spread:
     priced = (ends[1] > 0) & (ends[1] < _steepest(ends.dtype))
 
     def excess(stretch: Array) -> Array:
-        shares, divergences, *_ = _mixed(problem, ends, share, stretch)
-        paid = jnp.sum(shares * finite(problem.extra), axis=1)
-        spent = jnp.sum(problem.p * (paid + problem.epsilon * divergences))
+        spread = _mixed(problem, ends, share, stretch)
+        spent = _spent(problem.p, problem.extra, problem.epsilon, spread)
         return jnp.where(priced, spent - problem.budget, stretch)
 
     def solve(linear: Callable[[Array], Array], target: Array) -> Array:
