@@ -18,7 +18,8 @@ from benchmarks.harness import hardware, print_table, time_best
 from examples import robust_network
 
 BATCH, STEPS, SEEDS = 32, 4000, 10
-RATES = (0.001, 0.01, 0.1)  # of online group DRO, which gets the best as judged on the test data
+# Each method gets the best of three settings, as judged on the test data.
+RATES, RADII = (0.001, 0.01, 0.1), (0.01, 0.1, 1.0)
 
 
 def spurious(rng, n, rare):
@@ -48,7 +49,7 @@ DATA = {
 }
 
 
-def plain(shares):
+def plain(shares, _=None):
     return lambda losses, groups, state: (losses.mean(), state), jnp.zeros(())
 
 
@@ -57,10 +58,10 @@ def batch_means(losses, groups, count):
     return losses @ members / jnp.maximum(members.sum(axis=0), 1), members.any(axis=0)
 
 
-def each_batch(shares):
+def each_batch(shares, radius):
     def risk(losses, groups, state):
         means, present = batch_means(losses, groups, len(shares))
-        return jg.KLAmbiguitySet(present, 1.0).worst_case_expectation(means), state
+        return jg.KLAmbiguitySet(present, radius).worst_case_expectation(means), state
 
     return risk, jnp.zeros(())
 
@@ -76,8 +77,9 @@ def online(shares, rate=0.01):
     return risk, jnp.zeros_like(shares)
 
 
-def running(shares):
-    return partial(jg.worst_case_groups, jg.KLAmbiguitySet(None, 1.0)), jg.GroupLosses(len(shares))
+def running(shares, radius=0.1, throw=True):
+    ball = jg.KLAmbiguitySet(None, radius)
+    return partial(jg.worst_case_groups, ball, throw=throw), jg.GroupLosses(len(shares))
 
 
 def trainer(risk, state, inputs, classes, widths, key):
@@ -103,43 +105,40 @@ def trainer(risk, state, inputs, classes, widths, key):
     return step, (params, adam.init(params), state), logits
 
 
-def accuracies(method, train, test, balanced=False):
-    """The worst group's and everyone's, for each seed. `balanced` draws all groups equally."""
+def accuracies(method, settings, train, test):
+    """For each setting: the worst group's and everyone's, for each seed."""
     count, classes = (int(train[column].max()) + 1 for column in (2, 1))
 
-    def one(problem):
+    def one(setting, problem):
         seed, train, (x, label, group) = problem
         start, draw = jax.random.split(jax.random.key(seed))
-        sizes = jnp.bincount(train[2], length=count)
-        chances = 1 / sizes[train[2]] if balanced else jnp.ones(len(train[2]))
-        shares = jnp.bincount(train[2], chances, length=count) / chances.sum()
-        step, carry, logits = trainer(*method(shares), x.shape[1], classes, (), start)
-        rows = jax.random.choice(draw, len(chances), (STEPS, BATCH), p=chances)
+        shares = jnp.bincount(train[2], length=count) / len(train[2])
+        step, carry, logits = trainer(*method(shares, setting), x.shape[1], classes, (), start)
+        rows = jax.random.randint(draw, (STEPS, BATCH), 0, len(train[2]))
         batches = [column[rows] for column in train]
         carry, _ = jax.lax.scan(lambda *now: (step(*now), None), carry, batches)
         right = 100.0 * (logits(carry[0], x).argmax(axis=1) == label)
         return batch_means(right, group, count)[0].min(), right.mean()
 
-    return np.array(jax.lax.map(one, (jnp.arange(SEEDS), train, test)))
+    run = jax.jit(lambda setting, problems: jax.lax.map(partial(one, setting), problems))
+    return np.array([run(setting, (jnp.arange(SEEDS), train, test)) for setting in settings])
 
 
 def accuracy_rows():
     for name, load in DATA.items():
         drawn = [load(np.random.default_rng(seed)) for seed in range(SEEDS)]
         train, test = jax.tree.map(lambda *each: jnp.stack(each), *drawn)
-        for balanced in (False, True):
-            run = partial(accuracies, train=train, test=test, balanced=balanced)
-            theirs = max((run(partial(online, rate=r)) for r in RATES), key=lambda a: a[0].mean())
-            found = run(plain), run(each_batch), theirs, run(running)
-            lead = found[-1][0] - theirs[0]
-            cells = [f"{worst.mean():.1f} ({overall.mean():.1f})" for worst, overall in found]
-            error = lead.std(ddof=1) / SEEDS**0.5
-            yield (
-                name,
-                "Balanced" if balanced else "Random",
-                *cells,
-                f"{lead.mean():.1f} ± {error:.1f}",
-            )
+        methods = {plain: [0.0], each_batch: RADII, online: RATES, running: RADII}
+        found = [accuracies(*each, train, test) for each in methods.items()]
+        best = [each[each[:, 0].mean(axis=1).argmax()] for each in found]
+        cells = [f"{worst.mean():.1f} ({overall.mean():.1f})" for worst, overall in best]
+        lead = best[-1][0] - best[-2][0]
+        cells.append(f"{lead.mean():.1f} ± {lead.std(ddof=1) / SEEDS**0.5:.1f}")
+        yield (
+            name,
+            *cells,
+            " / ".join(f"{each[:, 0].mean(axis=1).min():.1f}" for each in found[-2:]),
+        )
 
 
 def loops(method, inputs, widths, steps):
@@ -158,25 +157,28 @@ def loops(method, inputs, widths, steps):
 
 
 def cost_rows(steps=100):
+    methods = plain, online, running, partial(running, throw=False)
     for inputs, widths in (64, ()), (64, (128,)), (784, (256, 256)):
-        runs = [loops(method, inputs, widths, steps) for method in (plain, online, running)]
+        runs = [loops(method, inputs, widths, steps) for method in methods]
         # In turn and several times over, since the machine's speed drifts.
-        times = np.min(
-            [[[time_best(f, 0.05)[0] for f in run] for run in runs] for _ in range(4)], 0
-        )
+        times = [[[time_best(way, 0.03)[0] for way in run] for run in runs] for _ in range(4)]
         name = "-".join(map(str, (inputs, *widths, 10)))
-        for way, (base, theirs, ours) in zip(("A call a step", "`scan`"), times.T, strict=True):
-            yield name, way, 1e6 * base / steps, theirs / base, ours / base
+        for way, (base, *others) in zip(
+            ("A call a step", "`scan`"), np.min(times, 0).T, strict=True
+        ):
+            yield name, way, 1e6 * base / steps, *(others / base)
 
 
 def main(parts):
     print(hardware())
+    methods = ["Online group DRO", "`worst_case_groups`"]
     if "accuracy" in parts:
-        methods = ["Plain", "A set on each batch", "Online group DRO", "`worst_case_groups`"]
-        print_table(["Data", "Batches", *methods, "Lead"], accuracy_rows())
+        header = ["Data", "Plain", "A set on each batch", *methods, "Lead", "Their worst settings"]
+        print_table(header, accuracy_rows())
     if "cost" in parts:
-        header = ["Network", "Loop", "Plain µs a step", "Online group DRO", "`worst_case_groups`"]
-        print_table(header, cost_rows())
+        print_table(
+            ["Network", "Loop", "Plain µs a step", *methods, "With `throw=False`"], cost_rows()
+        )
 
 
 if __name__ == "__main__":

@@ -84,6 +84,25 @@ def _centre(d):
     )
 
 
+def _groups(d):
+    ball, groups = jg.KLAmbiguitySet(None, 0.1), jnp.arange(SIZE) % GROUPS
+    return jg.worst_case_groups(ball, d["a"][0], groups, jg.GroupLosses(GROUPS), **QUIET)[0]
+
+
+def _nearby(d):
+    def error(x, y):
+        return (x @ d["metrics"][0] - y) ** 2
+
+    return jg.worst_case_nearby(error, d["x"][0], d["a"][0], radius=0.1, **QUIET).value
+
+
+def _chosen(d):
+    def train(radius, losses):
+        return jg.KLAmbiguitySet(None, radius).worst_case_expectation(losses, **QUIET)
+
+    return jg.choose_radius(train, lambda a, b: abs(a - b), [0.1, 1], d["a"][0], **QUIET).radius
+
+
 # Each name begins with that of the public function.
 USES = {
     "assign": Use(lambda d: jg.assign(d["cost"], **QUIET).value, 100),
@@ -135,4 +154,11 @@ USES = {
     "WassersteinAmbiguitySet": Use(
         _worst(lambda d: jg.WassersteinAmbiguitySet(d["a"][0], d["cost"][0], 1)), 100
     ),
+    "SinkhornAmbiguitySet": Use(
+        _worst(lambda d: jg.SinkhornAmbiguitySet(d["a"][0], d["cost"][0], 1, 0.1)), 50
+    ),
+    "SpectralAmbiguitySet": Use(_worst(lambda d: jg.SpectralAmbiguitySet(np.arange(SIZE))), 10),
+    "worst_case_groups": Use(_groups, 50),
+    "worst_case_nearby": Use(_nearby, 200),
+    "choose_radius": Use(_chosen, 200),
 }

@@ -78,7 +78,7 @@ def main():
 
     radius, prices = 100.0, jnp.array([3.0, 1.0])
     order = order_at(prices, np.float64(radius), early)
-    worst = worst_case(prices, radius, order, early)
+    worst = jax.device_get(worst_case(prices, radius, order, early))
     right.ecdf(early, color="tab:blue", label="to 1898")
     right.ecdf(
         worst.points.ravel(), worst.distribution.ravel(), color="tab:red", label="worst case"

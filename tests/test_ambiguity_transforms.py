@@ -22,6 +22,8 @@ SETS = {
     "wasserstein": lambda r: jg.WassersteinAmbiguitySet(
         None, abs(POINTS[:, None] - POINTS), r / 99
     ),
+    "sinkhorn": lambda r: jg.SinkhornAmbiguitySet(None, abs(POINTS[:, None] - POINTS), r, 0.005),
+    "spectral": lambda r: jg.SpectralAmbiguitySet.exponential(1 / r),
 }
 LOSSES = np.random.default_rng(0).normal(size=(4, 384)).astype("float32")
 RADII = np.array([0.05, 0.1, 0.2, 0.4], "float32")
@@ -63,7 +65,8 @@ def test_lowers_for_accelerators(name):
 
     traced = jax.jit(jax.value_and_grad(value, (0, 1))).trace(LOSSES[0], RADII[0])
     for platform in ("cuda", "tpu"):
-        assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()
+        solver = "stablehlo.sort" if name == "spectral" else "stablehlo.while"
+        assert solver in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(("name", "mapped"), [("cvar", True), ("wasserstein", False)])

@@ -133,6 +133,8 @@ def ascend(
         stretches = jnp.exp(_RUNGS.astype(p.dtype)[:, None] * spacing[None])
         phase = (rounds.astype(p.dtype) * _GOLDEN) % 1
         scout = first_length * 2 ** (_SCOUTED[0] + (_SCOUTED[1] - _SCOUTED[0]) * phase)
+        # Samples that cross the same kink go equally far, so the longest move is worth copying.
+        scout = jnp.where(rounds % 2 == 1, jnp.where(old.moves, length, 0).max(), scout)
         lengths = jnp.vstack([stretches * length[None], length, length, scout, -scout])
         shares = jnp.vstack([stretches, 1 - turn, 1 - _SHORT_TURN * turn, zeros, zeros])
         best, gains, extras = improved(old, paths, lengths, offsets, shares)
