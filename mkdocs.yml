@@ -16,6 +16,7 @@ nav:
       - Fenchel-Young losses: fenchel-young.md
   - Robust decisions:
       - Ambiguity sets: ambiguity.md
+      - Robust training: robust-training.md
   - Your own costs, observations and sets: extending.md
   - Solvers:
       - Assignment: assignment.md

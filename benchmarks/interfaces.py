@@ -125,6 +125,28 @@ def worst_cases(n):
     for name, (make, solve) in sets.items():
         value = lambda solve=solve: solve(p, loss, 0.2) @ loss  # noqa: E731
         yield f"worst case, {name}", Case(make(p, 0.2).worst_case_expectation, loss, "NumPy", value)
+    spectrum = np.arange(n) / (n * (n - 1) / 2)
+    by_sort = lambda: np.sort(loss) @ spectrum  # noqa: E731
+    ball = jg.SpectralAmbiguitySet(spectrum)
+    yield "worst case, spectral", Case(ball.worst_case_expectation, loss, "NumPy", by_sort)
+
+    def extremile():
+        order = np.argsort(loss)
+        return np.diff(np.r_[0, p[order].cumsum()] ** 2) @ loss[order]
+
+    ball = jg.SpectralAmbiguitySet.extremile(2, p)
+    yield "worst case, extremile", Case(ball.worst_case_expectation, loss, "NumPy", extremile)
+    groups, state, ball = rng.integers(10, size=n), jg.GroupLosses(10), jg.KLAmbiguitySet(None, 0.2)
+
+    def of_means():
+        means = np.bincount(groups, loss) / np.bincount(groups)
+        return plain.numpy_kl(np.full(10, 0.1), means, 0.2) @ means
+
+    step = partial(jg.worst_case_groups, ball, groups=jnp.asarray(groups), state=state)
+    yield "worst_case_groups, 10 groups", Case(lambda x: step(x)[0], loss, "NumPy", of_means)
+    quantile = lambda: special.chdtri(1, 0.05) / (2 * n)  # noqa: E731
+    radius = partial(jg.KLAmbiguitySet.confidence_radius, n)
+    yield "confidence_radius", Case(radius, 0.95, "SciPy", quantile)
     ball, q = jg.KLAmbiguitySet(p, 0.2), rng.dirichlet(np.ones(n))
     divergence = lambda: special.rel_entr(q, p).sum()  # noqa: E731
     yield "divergence, KL", Case(ball.divergence, q, "SciPy", divergence)
@@ -148,6 +170,39 @@ def others(n):
     yield "worst case, Wasserstein", Case(ball.worst_case_expectation, loss, *one_pass)
     ball = jg.WassersteinAmbiguitySet.from_points(None, x, jg.DiagonalCost(WEIGHTS), 0.1)
     yield "worst case, from points", Case(ball.worst_case_expectation, loss, *one_pass)
+
+    def sinkhorn_dual(price):
+        return price * (1 + 0.1 * special.logsumexp((loss / price - cost) / 0.1, 1, 1 / n).mean())
+
+    def by_brent():
+        return optimize.minimize_scalar(
+            sinkhorn_dual, bounds=(0.01, 100), options={"xatol": 1e-3}
+        ).fun
+
+    ball = jg.SinkhornAmbiguitySet(None, cost, 1.0, 0.1)
+    yield "worst case, Sinkhorn", Case(ball.worst_case_expectation, loss, "SciPy", by_brent)
+
+    def squared(slopes, x, target):
+        return (x @ slopes - target) ** 2
+
+    def nearby(slopes, data=(jnp.float32(x), jnp.float32(loss))):  # noqa: B008
+        return jg.worst_case_nearby(jax.tree_util.Partial(squared, slopes), *data, radius=0.1).value
+
+    exact = lambda: (squared(WEIGHTS, x, loss).mean() ** 0.5 + (WEIGHTS @ WEIGHTS / 10) ** 0.5) ** 2  # noqa: E731
+    yield "worst_case_nearby", Case(nearby, WEIGHTS, "the closed form", exact)
+
+    def bound(radius, losses):
+        return jg.KLAmbiguitySet(None, radius).worst_case_expectation(losses)
+
+    def missed(bound, losses):
+        return jnp.maximum(bound - losses, 3 * (losses - bound))
+
+    def sweep():
+        return [plain.numpy_kl(np.full(n, 1 / n), loss, radius) for radius in [*radii] * 5]
+
+    radii = np.geomspace(0.01, 1, 8)
+    chosen = lambda losses: jg.choose_radius(bound, missed, radii, losses).params  # noqa: E731
+    yield "choose_radius, 8 radii", Case(chosen, loss, "40 NumPy solves", sweep, False)
 
     def regression(numpy, slopes):
         return numpy.logaddexp(0, x @ slopes * numpy.sign(loss)).mean()

@@ -49,7 +49,9 @@ def test_least_squares_has_its_closed_form_and_a_distribution_in_the_ball():
         )
         points, q = np.float64(found.points), np.float64(found.distribution)
         np.testing.assert_allclose(q.sum(axis=1), 1 / 40, rtol=1e-6)
-        assert np.sum(q * squared(THETA, points, y[:, None])) == pytest.approx(float(found.value), 1e-5)
+        assert np.sum(q * squared(THETA, points, y[:, None])) == pytest.approx(
+            float(found.value), 1e-5
+        )
         assert np.sum(q * ((points - np.float32(X)[:, None]) ** 2).sum(-1)) <= radius * (1 + 1e-5)
     assert worst(squared, 0 * THETA, X, Y, radius=0.3).value == pytest.approx(np.mean(Y**2))
     for x, y, radius, words in [

@@ -91,7 +91,7 @@ def test_many_groups_and_a_nominal_from_value_counts():
     value, state = jg.worst_case_groups(ball, table.loss, table.group, jg.GroupLosses(100))
     means = table.groupby("group").loss.mean()
     plain = jg.ChiSquareAmbiguitySet(np.bincount(table.group), 0.5).worst_case(means.to_numpy())
-    assert value == pytest.approx(plain.value, rel=1e-5)
+    assert value == pytest.approx(float(plain.value), rel=1e-5)
     np.testing.assert_allclose(state.distribution, plain.distribution, atol=1e-6)
 
 
