@@ -28,6 +28,9 @@ def test_absent_groups_keep_their_means_and_bad_steps_change_nothing():
     assert value == 9 and state.means.tolist() == [3.5, 5, 9]
     assert state.distribution.tolist() == [0, 0, 1]
     assert step(LOSSES, GROUPS, state, [0] * 6)[0] == 9
+    _, late = step(np.float64(LOSSES) + 2**40, GROUPS, jg.GroupLosses(3, memory=1))
+    assert late.distribution.tolist() == [0, 1, 0]
+    assert step(LOSSES, GROUPS, late)[1].means.tolist() == [2, 5, 2]
     for losses, groups, weights, words in [
         (LOSSES, GROUPS + 1, [1] * 6, "from 0 to 2"),
         (LOSSES, GROUPS - 1, [1] * 6, "from 0 to 2"),

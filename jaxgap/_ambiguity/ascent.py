@@ -151,7 +151,7 @@ def ascend(
         return (state.rounds == 0) | (unsettled & within)
 
     paths, first_length = find_paths(homes, _first_slopes(slopes, homes, units), x, zeros + level)
-    lengths = _LADDER.astype(p.dtype)[:, None] * first_length[None]
+    lengths = jnp.asarray(_LADDER, p.dtype)[:, None] * first_length[None]
     nothing = Ascent(stay, stay, p < 0, zeros[0], zeros[0], jnp.asarray(True), zeros[0], zeros[0])
     first, *_ = improved(nothing, paths, lengths, jnp.zeros_like(x), jnp.zeros_like(lengths))
     start = _State(first, zeros + _FIRST_SPACING, zeros + 1, jnp.int32(0))

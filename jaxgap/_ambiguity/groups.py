@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -17,8 +18,8 @@ from numpy.typing import ArrayLike
 
 from jaxgap._ambiguity.base import AmbiguitySet
 from jaxgap._ambiguity.problems import axis_sizes, batched_fields, loss_axes, worst_cases
-from jaxgap._core.double_word import two_sum
-from jaxgap._core.inputs import as_floats, as_numbers
+from jaxgap._core.double_word import DoubleWord, two_sum
+from jaxgap._core.inputs import as_double_word, as_floats, as_numbers
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
@@ -29,6 +30,10 @@ from jaxgap._core.trees import quick_jit, replace
 _SLOWER = 100
 # Up to this many samples times groups, masked sums are quicker than a scatter.
 _MOST_MASKED = 2**16
+_REDUCTIONS = {
+    "sum": (0, jnp.sum, jax.ops.segment_sum),
+    "min": (np.inf, jnp.min, jax.ops.segment_min),
+}
 
 _BAD_LOSSES = "`losses` must be finite, but holds NaN or infinity. Give padding a weight of zero."
 _BAD_GROUPS = (
@@ -119,7 +124,7 @@ def worst_case_groups(
     Args:
         ball: Any ambiguity set, with one point for each group.
         losses: A loss for each sample, in any shape.
-        groups: Each sample's group, counted from 0, in the same shape.
+        groups: Each sample's group, in the same shape: a code from 0, not a name.
         state: `GroupLosses(count)` at first, and then what the last step returned.
         weights: A weight for each sample within its group. One of weight zero is padding.
         throw: If False, a failed step gives NaN and leaves the state as it was, but for `status`.
@@ -145,22 +150,22 @@ def worst_case_groups(
     if not isinstance(state, GroupLosses):
         raise TypeError(f"`state` must be a `GroupLosses(count)`, not {type(state).__name__}.")
     align = Aligner()
-    losses = as_floats("losses", align("losses", losses, "samples"))
+    words = as_double_word("losses", align("losses", losses, "samples"))
     groups = as_numbers("groups", align("groups", groups, "samples"))
     if isinstance(groups, np.ndarray):
         groups = groups.astype(float)  # A wide integer would wrap round into the range.
     if weights is not None:
         weights = as_floats("weights", align("weights", weights, "samples"))
     for name, array in {"groups": groups, "weights": weights}.items():
-        if array is not None and array.shape != losses.shape:
+        if array is not None and array.shape != words.high.shape:
             raise ValueError(
-                f"`losses` has shape {losses.shape} and `{name}` has shape {array.shape}, but "
+                f"`losses` has shape {words.high.shape} and `{name}` has shape {array.shape}, but "
                 "each needs one entry for each sample."
             )
     if state._table.ndim != 2:
         raise ValueError("`state` is a batch of states: use `vmap`.")
     order = _order_of(ball, state._table.shape[-1])
-    result, checks = _step(replace(ball, _labels=(None,)), order, losses, groups, weights, state)
+    result, checks = _step(replace(ball, _labels=(None,)), order, words, groups, weights, state)
     return raise_on_failure(result, checks) if throw else result
 
 
@@ -180,15 +185,17 @@ def _order_of(ball: AmbiguitySet, count: int) -> np.ndarray | None:
 def _step(
     ball: AmbiguitySet,
     order: Array | None,
-    losses: Array,
+    losses: DoubleWord,
     groups: Array,
     weights: Array | None,
     state: GroupLosses,
 ) -> tuple[tuple[Array, GroupLosses], list[Check]]:
     old = lax.stop_gradient(state)._tally()
     count, dtype = len(old.means), old.means.dtype
-    weights = jnp.ones_like(losses) if weights is None else weights
-    values, weights = losses.ravel().astype(dtype), weights.ravel().astype(dtype)
+    weights = jnp.ones_like(losses.high) if weights is None else weights
+    values, rests, weights = (
+        part.ravel().astype(dtype) for part in (losses.high, losses.remainder, weights)
+    )
     real, ids = weights != 0, groups.ravel().astype(jnp.int32)
     known = (ids.astype(groups.dtype) == groups.ravel()) & (ids >= 0) & (ids < count)
     failures = [
@@ -199,40 +206,51 @@ def _step(
     ]
     checks = [Check(failed, Status.INVALID_INPUT, *words) for failed, *words in failures]
 
-    present, surprises = _by_group(old, finite(values), weights, ids)
-    new = lax.stop_gradient(_updated(old, present, surprises))
+    # Measured from each group's lowest, large losses keep their differences.
+    lowest = finite(
+        _by_group("min", lax.stop_gradient(jnp.where(real, values, jnp.inf)), ids, count)
+    )
+    present = _by_group("sum", weights, ids, count)
+    above = jnp.where(real, finite((values - lowest[ids]) + rests), 0)
+    above = _by_group("sum", weights * above, ids, count)
+    new = _updated(old, *lax.stop_gradient((present, lowest, divide(above, present))))
     # What a batch like this one is expected to hold of each group.
     expected = divide(new.drawn * lax.stop_gradient(present.sum()), new.drawn.sum())
-    excess = surprises - present * ((new.means - old.means) + (new.rests - old.rests))
-    slopes = _filled(divide(excess, expected + slope_only(present)), new.drawn > 0)
+    excess = above + present * ((lowest - new.means) - new.rests)
+    slopes = divide(excess, expected + slope_only(present))
     origin = jnp.clip(0, new.means.min(), new.means.max())
-    means = (new.means - origin) + new.rests + slope_only(slopes)
+    means = _filled((new.means - origin) + new.rests + slope_only(slopes), new.drawn > 0)
 
     worst, own_checks = worst_cases(ball, means if order is None else means[order])
     q = worst.distribution if order is None else worst.distribution[jnp.argsort(order)]
     status = status_of(checks := checks + own_checks)
     new = optax.tree.where(status == Status.OK, new._replace(distribution=q), old)
     table = jnp.stack(new._replace(status=jnp.full(count, status, dtype)))
-    value = nan_unless_ok(worst.value + origin, status).astype(losses.dtype)
+    value = nan_unless_ok(worst.value + origin, status).astype(losses.high.dtype)
     return (value, replace(state, _table=lax.stop_gradient(table))), checks
 
 
-def _by_group(old: _Tally, losses: Array, weights: Array, ids: Array) -> tuple[Array, Array]:
-    """Each group's weight in the batch, and its sum of losses less their running mean."""
-    count = len(old.means)
+def _by_group(kind: str, terms: Array, ids: Int32[Array, " n"], count: int) -> Float[Array, " k"]:
+    """Each group's `"sum"` or `"min"`."""
+    blank, reduce, scatter = _REDUCTIONS[kind]
     if len(ids) * count > _MOST_MASKED:
-        surprises = (losses - old.means[ids]) - old.rests[ids]
-        sums = jnp.zeros_like(old.means).at[ids]
-        return sums.add(weights), sums.add(weights * surprises)
-    members = jnp.where(ids[None] == jnp.arange(count, dtype=ids.dtype)[:, None], weights[None], 0)
-    surprises = (losses[None] - old.means[:, None]) - old.rests[:, None]
-    return members.sum(axis=1), jnp.sum(members * surprises, axis=1)
+        return scatter(terms, ids, count)
+    members = ids[None] == jnp.arange(count, dtype=ids.dtype)[:, None]
+    return reduce(jnp.where(members, terms[None], blank), axis=1, initial=blank)
 
 
-def _updated(old: _Tally, present: Array, surprises: Array) -> _Tally:
-    recent = old.recent * (1 - 1 / old.memory) + present
-    drawn = old.drawn * (1 - 1 / (_SLOWER * old.memory)) + present
-    means, rests = two_sum(old.means, old.rests + divide(surprises, recent))
+def _updated(old: _Tally, present: Array, lowest: Array, above: Array) -> _Tally:
+    """After a batch with this weight of each group, whose mean loss lies `above` its `lowest`."""
+    faded = old.recent * (1 - 1 / old.memory)
+    recent, drawn = faded + present, old.drawn * (1 - 1 / (_SLOWER * old.memory)) + present
+    rise = (lowest - old.means) + (above - old.rests)
+    # From the side that weighs more, so that one which counts for little takes no digits.
+    fresh = present > faded
+    means, rests = two_sum(
+        jnp.where(fresh, lowest, old.means),
+        jnp.where(fresh, above, old.rests)
+        + rise * divide(jnp.where(fresh, -faded, present), recent),
+    )
     return old._replace(means=_filled(means, drawn > 0), rests=rests, recent=recent, drawn=drawn)
 
 

@@ -266,11 +266,12 @@ def _one_radius(problem: _Problem, radius: Array) -> tuple[NearbyWorstCase, list
     details = {"radius": radius}
     value, (points, shares, price, failures) = envelope(lagrangian, solve, "unknown")
     checks = [Check(~(radius >= 0), Status.INVALID_INPUT, _BAD_RADIUS, details), *checks, *failures]
-    answer = value, jax.vmap(jax.vmap(unravel), 1)(points), (p[None] * shares).T, price
     status = status_of(checks)
-    return NearbyWorstCase(
-        *jax.tree.map(partial(nan_unless_ok, status=status), answer), status
-    ), checks
+    value, points, masses, price = (
+        nan_unless_ok(part, status) for part in (value, points, p[None] * shares, price)
+    )
+    points = jax.vmap(jax.vmap(unravel), 1)(points)
+    return NearbyWorstCase(value, points, masses.T, price, status), checks
 
 
 def _flattened(problem: _Problem) -> tuple[Array, Home, tuple, Callable, list[Check]]:

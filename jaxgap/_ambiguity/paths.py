@@ -34,7 +34,7 @@ class Home(NamedTuple):
     """Where a sample lies, and its lower and upper bounds, if any."""
 
     x: Vector
-    bounds: tuple[Vector, Vector] | None
+    bounds: tuple[Vector, ...] | None
 
     def clip(self, point: Vector) -> Vector:
         return point if self.bounds is None else jnp.clip(point, *self.bounds)

@@ -336,8 +336,8 @@ def _mixed(problem: _Problem, ends: Array, share: Array, stretch: Array) -> _Spr
     high = cond(share > 0, lambda: plan(ends[1]), lambda: low)
     steepness = jnp.where(ends[1] > 0, ends[1], 1) * (1 + stretch)
     price = jnp.where(ends[1] < _steepest(p.dtype), 1 / steepness / epsilon, 0)
-    parts = (a + share * (b - a) for a, b in zip(low, high, strict=True))
-    return _Spread(*parts, jnp.where(ends[1] > 0, price, jnp.inf))
+    shares, divergences, density = (a + share * (b - a) for a, b in zip(low, high, strict=True))
+    return _Spread(shares, divergences, density, jnp.where(ends[1] > 0, price, jnp.inf))
 
 
 def _follow(problem: _Problem, ends: Array, share: Array) -> _Spread:

@@ -46,7 +46,7 @@ class SpectralSet(AmbiguitySet):
     @property
     def radius(self) -> Float[Array, ""]:  # pyright: ignore[reportIncompatibleVariableOverride]
         """The divergence of every distribution in the set: 1."""
-        return jnp.ones((), jax.tree.leaves(self)[-1].dtype)
+        return jnp.asarray(1.0)
 
     def reachable(self, p: Array) -> Bool[Array, " n"]:
         return p > 0
@@ -126,7 +126,7 @@ class SpectralAmbiguitySet(SpectralSet):
             >>> float(jg.SpectralAmbiguitySet.cvar(0.5, mix=0.5).worst_case_expectation([0, 4]))
             3.0
         """
-        return MeanCVaR(nominal, positive_floats("tail", tail), as_floats("mix", mix))  # pyright: ignore[reportArgumentType]
+        return MeanCVaR(nominal, positive_floats("tail", tail), as_floats("mix", mix))  # pyright: ignore[reportCallIssue]
 
     @staticmethod
     def extremile(draws: ArrayLike, nominal: ArrayLike | None = None) -> "Extremile":
@@ -136,7 +136,7 @@ class SpectralAmbiguitySet(SpectralSet):
             >>> float(jg.SpectralAmbiguitySet.extremile(2).worst_case_expectation([0, 4]))
             3.0
         """
-        return Extremile(nominal, as_floats("draws", draws))  # pyright: ignore[reportArgumentType]
+        return Extremile(nominal, as_floats("draws", draws))  # pyright: ignore[reportCallIssue]
 
     @staticmethod
     def exponential(aversion: ArrayLike, nominal: ArrayLike | None = None) -> "Exponential":
@@ -147,7 +147,7 @@ class SpectralAmbiguitySet(SpectralSet):
             >>> round(float(ball.worst_case_expectation([0, 4])), 5)
             3.0
         """
-        return Exponential(nominal, as_floats("aversion", aversion))  # pyright: ignore[reportArgumentType]
+        return Exponential(nominal, as_floats("aversion", aversion))  # pyright: ignore[reportCallIssue]
 
     def validate(self) -> list[Failure]:
         spectrum, valid = normalised("spectrum", held(self.spectrum), self.spectrum.dtype)

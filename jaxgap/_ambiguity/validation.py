@@ -110,7 +110,7 @@ def _sweep(
     radii: Array,
     data: PyTree,
     held_out: PyTree,
-    splits: tuple[Array, Array] | None,
+    splits: PyTree,
 ) -> tuple[RadiusChoice, list[Check]]:
     def judge(training: PyTree, testing: PyTree) -> Float[Array, " radii"]:
         def one(radius: Array) -> Array:

@@ -106,7 +106,7 @@ def count_items(data: PyTree) -> int:
     """The length of the leading axis, from which minibatches are drawn."""
     shapes = [leaf.shape for leaf in jax.tree.leaves(data) if eqx.is_array(leaf)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0] == ():
-        raise ValueError(f"Minibatches need data with one leading axis, not of shapes {shapes}.")
+        raise ValueError(f"To be split, data need one leading axis, not the shapes {shapes}.")
     return shapes[0][0]
 
 
