@@ -138,12 +138,14 @@ def worst_cases(n):
     yield "worst case, extremile", Case(ball.worst_case_expectation, loss, "NumPy", extremile)
     groups, state, ball = rng.integers(10, size=n), jg.GroupLosses(10), jg.KLAmbiguitySet(None, 0.2)
 
+    sizes = np.abs(loss)
+
     def of_means():
-        means = np.bincount(groups, loss) / np.bincount(groups)
+        means = np.bincount(groups, sizes) / np.bincount(groups)
         return plain.numpy_kl(np.full(10, 0.1), means, 0.2) @ means
 
     step = partial(jg.worst_case_groups, ball, groups=jnp.asarray(groups), state=state)
-    yield "worst_case_groups, 10 groups", Case(lambda x: step(x)[0], loss, "NumPy", of_means)
+    yield "worst_case_groups, 10 groups", Case(lambda x: step(x)[0], sizes, "NumPy", of_means)
     quantile = lambda: special.chdtri(1, 0.05) / (2 * n)  # noqa: E731
     radius = partial(jg.KLAmbiguitySet.confidence_radius, n)
     yield "confidence_radius", Case(radius, 0.95, "SciPy", quantile)

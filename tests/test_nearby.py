@@ -188,3 +188,11 @@ def test_nested_vmap_in_shard_map():
     errors = np.mean(squared(thetas.T, X, Y[:, None]), axis=0)[:, None]
     expected = (errors**0.5 + np.sqrt([0.1, np.nan, 2]) * SIZE * np.array([[1], [2]])) ** 2
     np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.thorough
+def test_long_samples_are_moved_one_candidate_at_a_time():
+    x, theta = RNG.normal(size=(120, 1100)), RNG.normal(size=1100) / 30
+    found = worst(hinge, theta, x, np.ones(120), radius=0.3, cost=norm(2))
+    gain = found.value - hinge(theta, x, 1).mean()
+    assert gain == pytest.approx(0.3 * np.linalg.norm(theta), rel=1e-3)
