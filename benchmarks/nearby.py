@@ -141,13 +141,13 @@ def training_rows(models):
 
         first, _ = time_once(ours)
         seconds, theta = time_best(ours)
-        yield name, "jaxgap", seconds, float(judge(theta)) / least - 1, None, first
+        yield name, "jaxgap", seconds, float(judge(theta) / least - 1), None, first
         # Its general solver has no sampler for a distance that is not squared.
         for solver in ("dedicated", "entropic_torch")[:power] if models else ():
             model = getattr(models, estimator)(reach, cost=f"t-NLC-2-{power}", solver=solver)
             theirs, _ = time_best(partial(model.fit, x, y))
             theta = np.r_[np.ravel(model.intercept_), np.ravel(model.coef_)]
-            excess = float(judge(theta)) / least - 1
+            excess = float(judge(theta) / least - 1)
             yield name, f"skwdro, `{solver}`", theirs, excess, theirs / seconds, None
 
 
