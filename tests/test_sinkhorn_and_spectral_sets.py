@@ -175,6 +175,8 @@ def test_spectral_membership_names_and_many_points():
     np.testing.assert_allclose(worst.value, [2, 3, 5, np.nan], rtol=1e-6)
     values = Spectral.exponential([0, 1e-7, 1e9, -1]).worst_case_expectation(LOSS, throw=False)
     np.testing.assert_allclose(values, [2, 2, 5, np.nan], rtol=1e-6)
+    steep = Spectral.exponential(np.geomspace(1, 3000, 40)).worst_case(np.arange(3000))
+    np.testing.assert_allclose(steep.distribution.sum(axis=1), 1, atol=1e-5)
     n = 300_000
     q = Spectral.extremile(2).worst_case(np.arange(n, dtype="float32")).distribution
     np.testing.assert_allclose(q * n, (2 * np.arange(n) + 1) / n, atol=1e-5)

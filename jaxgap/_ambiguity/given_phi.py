@@ -25,7 +25,7 @@ _KINK_WIDTH = 8
 _NEAR_ONE = 2.0**-4
 # Beyond this ratio or its reciprocal, an infinite phi is taken for an overflow and not a wall.
 _FARTHEST_WALL = 2.0**30
-_GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
+GAUSS_NODES = (0.5 - 12**-0.5, 0.5 + 12**-0.5)
 
 
 class GivenPhi(eqx.Module):
@@ -73,7 +73,7 @@ class GivenPhi(eqx.Module):
         """The value, at zero too. Near 1, quadrature of the slope gives the digits it has lost."""
         eps = jnp.finfo(ratio.dtype).eps
         value, step = self(jnp.where(ratio > 0, ratio, 1)), lax.stop_gradient(ratio - 1)
-        nodes = 1 + step * jnp.array(_GAUSS_NODES, ratio.dtype)
+        nodes = 1 + step * jnp.array(GAUSS_NODES, ratio.dtype)
         first, second = jax.vmap(held(self).slope)(nodes)
         integral = step * (first + second) / 2
         # The rule's error grows as the fifth power of the step, unless there is a kink on the way.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
@@ -24,7 +25,7 @@ from jaxgap._ambiguity.smooth import newton_in_logs
 from jaxgap._ambiguity.tolerances import check_tolerance, rounding
 from jaxgap._ambiguity.transport_set import emptiness, transport_cost
 from jaxgap._core.labels import Aligner
-from jaxgap._core.loops import cond
+from jaxgap._core.loops import cond, vary, varying_axes
 from jaxgap._core.numerics import divide, finite, log_mass, product
 from jaxgap._core.search import Bracket, End, search
 from jaxgap._core.status import Status
@@ -313,6 +314,8 @@ def _steepest(dtype: jnp.dtype) -> float:
 
 def _mixed(problem: _Problem, ends: Array, share: Array, stretch: Array) -> _Spread:
     """The mixture of the plans at two steepnesses, each of which grows by the share `stretch`."""
+    # Inside `shard_map`, a batched branch needs operands that vary as its condition does.
+    problem = jax.tree.map(partial(vary, axes=varying_axes(share)), problem)
     p, extra, reference, loss, epsilon, _ = problem
     logs = log_mass(reference)
     affinity = _affinity(extra, logs, epsilon)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from jaxgap._ambiguity.base import AmbiguitySet, Measurement, as_nominal
 from jaxgap._ambiguity.digits import as_weights, normalised, positive_floats
 from jaxgap._ambiguity.duality import held
+from jaxgap._ambiguity.given_phi import GAUSS_NODES
 from jaxgap._ambiguity.results import Failure, SaddlePoint
 from jaxgap._ambiguity.tolerances import check_tolerance
 from jaxgap._core.inputs import as_floats
@@ -79,8 +80,9 @@ class SpectralSet(AmbiguitySet):
         last = lax.cummin(jnp.where(jnp.append(differs, True), places, len(places)), reverse=True)
         start, end, levels = edges[first], edges[last + 1], self._distortion(edges)
         width, rise = end - start, levels[last + 1] - levels[first]
-        # Over a narrow band, the slope at its middle has the digits that a difference loses.
-        _, slope = jax.jvp(self._distortion, ((start + end) / 2,), (jnp.ones_like(start),))
+        # Over a narrow band, quadrature of the slope has the digits that a difference loses.
+        half = (jnp.full_like(start, 0.5),)
+        slope = sum(jax.jvp(self._distortion, (start + at * width,), half)[1] for at in GAUSS_NODES)
         noise = _ROUNDINGS * jnp.finfo(width.dtype).eps * levels[last + 1]
         return jnp.where(jnp.abs(slope * width - rise) <= noise, slope, divide(rise, width))
 
