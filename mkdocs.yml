@@ -22,6 +22,7 @@ nav:
       - Assignment: assignment.md
       - Transport: transport.md
       - Unmatched rows and columns: unmatched.md
+      - Sparse costs: sparse.md
       - Devices and sharding: devices.md
   - Reference:
       - Input, errors and derivatives: errors.md

@@ -1,7 +1,10 @@
 import ast
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import jaxgap
 
@@ -48,3 +51,21 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once anything has been co
         [sys.executable, "-c", check], capture_output=True, text=True, cwd=PACKAGE.parent
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.thorough
+def test_a_second_process_loads_its_programs_from_the_persistent_cache(tmp_path):
+    check = """
+import jax, jaxgap as jg, pytest
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+assert jg.assign([[4, 1], [2, 3]]).value == 3
+print(sum(name.endswith("cache_misses") for name in events))
+with pytest.raises(Exception, match="Invalid cost"):
+    float(jax.jit(jg.assign)(jax.numpy.full((2, 2), float("nan"))).value)
+"""
+    switches = {"COMPILATION_CACHE_DIR": tmp_path, "PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    settings = os.environ | {f"JAX_{name}": str(value) for name, value in switches.items()}
+    command = [sys.executable, "-c", check]
+    misses = [int(subprocess.check_output(command, env=settings, cwd=PACKAGE.parent)) for _ in "12"]
+    assert misses[0] > 0 and misses[1] == 0

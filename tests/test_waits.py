@@ -101,3 +101,10 @@ def test_a_batch_that_would_not_fit_is_solved_in_pieces(monkeypatch):
     rows = np.arange(30, dtype="float32").reshape(10, 3)
     found = batching.in_pieces(solve_piece, rows, scratch=100)
     np.testing.assert_array_equal(found["sums"], rows.sum(1))
+
+
+@pytest.mark.parametrize("solve", [jg.assign, jg.transport])
+def test_a_sparse_batch_makes_one_trip_to_the_host(solve):
+    columns, costs = np.array([[0, 1], [0, 1]]), np.float32([[[4, 1], [1, 3]], [[1, 5], [5, 1]]])
+    found, counts = counted(lambda c: solve(jg.Candidates(columns, c), throw=False).value)(costs)
+    assert found[0] == found[1] > 0 and counts.host_calls == 1 and counts.waits < 5, counts
