@@ -11,6 +11,7 @@ from jaxgap._ambiguity.total_variation import TotalVariationAmbiguitySet
 from jaxgap._ambiguity.wasserstein import WassersteinAmbiguitySet
 from jaxgap._analysis.curve import GapCurve, gap_curve
 from jaxgap._analysis.stability import Stability, stability
+from jaxgap._core.host import host_solver
 from jaxgap._core.status import SolveError, Status
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._costs.bilinear import BilinearCost
@@ -34,15 +35,20 @@ from jaxgap._fit.predict import predict
 from jaxgap._fit.result import Fit
 from jaxgap._fit.sample import Sample
 from jaxgap._fit.standard_errors import standard_errors
+from jaxgap._losses.decision import margin_loss, perturbed_loss, regret, spo_plus_loss
 from jaxgap._losses.fenchel_young import fenchel_young_loss
 from jaxgap._losses.gap import make_gap_loss, make_optimal_value
-from jaxgap._losses.host import host_solver
 from jaxgap._losses.regularizers import Regularizer
 from jaxgap._losses.transport_gap import GapInfo, relative_gap, transport_gap
 from jaxgap._optimize.constraints import reference_projection
 from jaxgap._optimize.minimize import Minimum, minimize
 from jaxgap._solvers.assignment.assign import Assignment, assign
 from jaxgap._solvers.assignment.scipy_style import linear_sum_assignment
+from jaxgap._solvers.oracles.couplings import AssignmentOracle, TransportOracle
+from jaxgap._solvers.oracles.function import Oracle
+from jaxgap._solvers.oracles.knapsack import Knapsack
+from jaxgap._solvers.oracles.shortest_path import ShortestPath
+from jaxgap._solvers.oracles.top_k import TopK
 from jaxgap._solvers.transport.transport import Transport, transport
 
 __all__ = [
@@ -52,6 +58,7 @@ __all__ = [
     "AbstractObservation",
     "AmbiguitySet",
     "Assignment",
+    "AssignmentOracle",
     "BilinearCost",
     "CVaRAmbiguitySet",
     "ChiSquareAmbiguitySet",
@@ -67,20 +74,25 @@ __all__ = [
     "HeldOut",
     "KLAmbiguitySet",
     "KernelCost",
+    "Knapsack",
     "LinearCost",
     "MahalanobisCost",
     "Matching",
     "Minimum",
+    "Oracle",
     "Pairs",
     "PhiAmbiguitySet",
     "Regularizer",
     "SaddlePoint",
     "Sample",
+    "ShortestPath",
     "SolveError",
     "Stability",
     "Status",
+    "TopK",
     "TotalVariationAmbiguitySet",
     "Transport",
+    "TransportOracle",
     "WassersteinAmbiguitySet",
     "WorstCase",
     "assign",
@@ -94,13 +106,17 @@ __all__ = [
     "load",
     "make_gap_loss",
     "make_optimal_value",
+    "margin_loss",
     "minimize",
+    "perturbed_loss",
     "plot",
     "predict",
     "project_metric",
     "reference_projection",
+    "regret",
     "relative_gap",
     "save",
+    "spo_plus_loss",
     "stability",
     "standard_errors",
     "transport",

@@ -1,0 +1,1 @@
+"""Exact minimisers of a linear cost over some set of decisions, all behind one call."""

@@ -1,0 +1,158 @@
+"""A directed graph, and what can be worked out on the host before any cost is known."""
+
+import graphlib
+import hashlib
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
+
+# Nodes keep their numbers if that takes at most this many an arc, or this many in all.
+_NUMBERS_AN_ARC, _FEW_NUMBERS = 4, 2**12
+
+
+class Sweep(NamedTuple):
+    """Arcs in the order in which they are relaxed, with the rows of their ends."""
+
+    arcs: Int32[np.ndarray, " k"]
+    tails: Int32[np.ndarray, " k"]
+    heads: Int32[np.ndarray, " k"]
+
+
+class Graph:
+    """It is compared by content, and so can be a static field of a pytree.
+
+    `tails` and `heads` hold rows: numbers for the nodes under which neighbours lie close.
+    """
+
+    def __init__(self, tails: np.ndarray, heads: np.ndarray, names: tuple[Hashable, ...]) -> None:
+        self.names, self.arcs = names, len(tails)
+        self.nodes = int(max(tails.max(), heads.max())) + 1
+        self._digest = hashlib.sha256(np.stack([tails, heads]).tobytes()).digest()
+        order = _topological_order(tails, heads, self.nodes)
+        self.has_cycles = order is None
+        keys = _bearings(tails, heads, self.nodes) if order is None else [np.argsort(order)]
+        self.rows = _ranks(keys[0])
+        self.tails, self.heads = self.rows[tails], self.rows[heads]
+        # Each order is followed forwards and then backwards, which meets every arc once.
+        ranks = [way * _ranks(key) for key in keys for way in (1, -1)]
+        arcs = np.concatenate([_rising(rank[tails], rank[heads]) for rank in ranks])
+        self.sweep = Sweep(arcs, self.tails[arcs], self.heads[arcs])
+        # The arcs into row r are `incoming[first[r] : first[r + 1]]`.
+        self.incoming = np.argsort(self.heads, kind="stable").astype("int32")
+        counts = np.bincount(self.heads, minlength=self.nodes)
+        self.first, self.most_incoming = (
+            np.r_[0, counts.cumsum()].astype("int32"),
+            int(counts.max()),
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        is_graph = isinstance(other, Graph)
+        return self is other or (
+            is_graph and (self._digest, self.names) == (other._digest, other.names)
+        )
+
+    def __repr__(self) -> str:
+        return f"Graph(nodes={self.nodes}, arcs={self.arcs}, has_cycles={self.has_cycles})"
+
+    def numbers(self, name: str, nodes: Any) -> Int32[np.ndarray, "..."]:
+        """The numbers of the nodes that the user calls so."""
+        nodes = np.asarray(nodes)
+        known = self._numbers if self.names else range(self.nodes)
+        given = nodes.ravel().tolist()
+        given = given if self.names else [int(x) if _is_whole(x) else x for x in given]
+        for node in given:
+            if node not in known:
+                raise ValueError(f"`{name}` holds {node!r}, which is no node of the graph.")
+        return np.array([known[node] for node in given], "int32").reshape(nodes.shape)
+
+    def arcs_along(self, path: Any) -> list[int]:
+        """The arcs between the successive nodes of a path."""
+        found = []
+        for step, ends in enumerate(pairwise(self.rows[self.numbers("paths", path)])):
+            entering = self.incoming[self.first[ends[1]] : self.first[ends[1] + 1]]
+            arcs = entering[self.tails[entering] == ends[0]]
+            if len(arcs) != 1:
+                tail, head = np.asarray(path)[step : step + 2].tolist()
+                raise ValueError(
+                    f"A path steps from {tail!r} to {head!r}, but {len(arcs)} arcs lead that way."
+                    + " Mark the arcs themselves, with ones." * (len(arcs) > 1)
+                )
+            found.append(arcs[0])
+        return found
+
+    @cached_property
+    def _numbers(self) -> dict[Hashable, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+
+def graph_of(tails: Any, heads: Any) -> Graph:
+    """Nodes are whole numbers from zero, or any other labels."""
+    tails, heads = np.asarray(tails), np.asarray(heads)
+    if tails.ndim != 1 or tails.shape != heads.shape or not tails.size:
+        raise ValueError(
+            f"`tails` has shape {tails.shape} and `heads` {heads.shape}, but each needs one node "
+            "for each arc, and there must be an arc."
+        )
+    ends = np.concatenate([tails, heads])
+    if any(map(np.any, (ends != ends, ends.dtype == object and np.equal(ends, None)))):  # pyright: ignore[reportArgumentType, reportCallIssue]
+        raise ValueError("`tails` or `heads` has a missing value.")
+    most = max(_NUMBERS_AN_ARC * len(tails), _FEW_NUMBERS)
+    if ends.dtype.kind in "iuf" and ((ends >= 0) & (ends < most) & (ends % 1 == 0)).all():
+        return _analysed(ends.astype("int32").tobytes(), ())
+    names, codes = np.unique(ends, return_inverse=True)
+    return _analysed(codes.astype("int32").tobytes(), tuple(names.tolist()))
+
+
+@lru_cache(maxsize=8)  # A graph is usually given again with each batch of trips.
+def _analysed(ends: bytes, names: tuple[Hashable, ...]) -> Graph:
+    tails, heads = np.frombuffer(ends, "int32").reshape(2, -1)
+    return Graph(tails, heads, names)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
+
+
+def _topological_order(tails: np.ndarray, heads: np.ndarray, nodes: int) -> list[int] | None:
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(range(nodes), ()))
+    for tail, head in zip(tails.tolist(), heads.tolist(), strict=True):
+        sorter.add(head, tail)
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError:
+        return None
+
+
+def _bearings(tails: np.ndarray, heads: np.ndarray, nodes: int) -> list[np.ndarray]:
+    """Coordinates from the hops to far corners. A sweep settles any path that rises in one."""
+    from scipy.sparse import csgraph, csr_array  # It takes a while to load.
+
+    links = csr_array((np.ones(len(tails)), (tails, heads)), shape=(nodes, nodes))
+    parts = csgraph.connected_components(links, directed=False)[1]
+    lasts = np.bincount(parts).cumsum() - 1
+
+    def hops_from_furthest(hops: np.ndarray) -> np.ndarray:
+        corners = np.lexsort((hops, parts))[lasts]
+        return csgraph.dijkstra(links, False, corners, unweighted=True, min_only=True)
+
+    hops = [hops_from_furthest(hops_from_furthest(np.zeros(nodes)))]
+    for _ in range(3):
+        hops.append(hops_from_furthest(np.min(hops, 0)))
+    return [hops[0], hops[2], hops[0] - hops[1], hops[2] - hops[3]]
+
+
+def _ranks(keys: np.ndarray) -> Int32[np.ndarray, " nodes"]:
+    return np.argsort(np.argsort(keys, kind="stable")).astype("int32")
+
+
+def _rising(tails: np.ndarray, heads: np.ndarray) -> Int32[np.ndarray, " k"]:
+    """The arcs that lead to a higher rank, in the order of their tails."""
+    arcs = np.flatnonzero(tails < heads)
+    return arcs[np.argsort(tails[arcs], kind="stable")].astype("int32")
