@@ -22,6 +22,7 @@ from jaxgap._costs.linear import LinearCost
 from jaxgap._costs.mahalanobis import MahalanobisCost
 from jaxgap._costs.metrics import project_metric
 from jaxgap._costs.storage import load, save
+from jaxgap._data.decisions import Decisions
 from jaxgap._data.flow_list import FlowList
 from jaxgap._data.flows import Flows
 from jaxgap._data.matching import Matching
@@ -64,6 +65,7 @@ __all__ = [
     "ChiSquareAmbiguitySet",
     "Counterfactual",
     "Coupling",
+    "Decisions",
     "DiagonalCost",
     "Fit",
     "FlowList",

@@ -73,6 +73,8 @@ class AbstractObservation(eqx.Module):
         clusters: An integer label for each cell, or a tuple of such arrays. Cells that share a
             label may have correlated errors.
         variance: `"sandwich"` for standard errors with no correction for leverage.
+        oracle: An `Oracle` or a built-in one, where no `effects` describe the feasible set. `fit`
+            then takes the perturbed loss.
 
     Examples:
         Each person picks the cheapest of some options, so only the rows' sums are fixed:
@@ -141,7 +143,7 @@ class AbstractObservation(eqx.Module):
         live, allowed = layout_of(self).has_mass(self.amounts()), self.option("allowed")
         return live if allowed is None else live & allowed
 
-    def option(self, name: Literal["allowed", "kind", "clusters", "variance"]) -> Any:
+    def option(self, name: Literal["allowed", "kind", "clusters", "variance", "oracle"]) -> Any:
         """One of the attributes that a subclass may leave out."""
         return getattr(self, name, None)
 

@@ -6,17 +6,20 @@ from typing import Any, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxgap._core.batching import map_problems
+from jaxgap._core.loops import eager_while
 from jaxgap._core.numerics import divide
 from jaxgap._core.status import Check, Status, nan_unless_ok
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.coordinates import LinearCoordinates, coordinates_of, no_better_than_chance
+from jaxgap._fit.folds import FOLD_STEPS, Plan, trained_weights
 from jaxgap._fit.objective import NEGLIGIBLE_FALL, Objective, Sample, loss_of
 from jaxgap._fit.result import Fit
 from jaxgap._fit.task import Controls, Penalty, Task
@@ -92,6 +95,25 @@ class DescentFit(eqx.Module):
         duals = (self.duals if duals is None else duals) if whole else None
         return descend(problem, solver, start, duals, controls.max_steps, controls.progress, budget)
 
+    def without_each_fold(
+        self, plan: Plan, weights: Array, penalty: Penalty, controls: Controls
+    ) -> tuple[Array, Array]:
+        """For each observation, the point fitted without its fold, and its share of the score."""
+        fold_of = plan.fold_of(np.arange(plan.groups, dtype="int32"), 0)
+
+        def fit_fold(state: tuple) -> tuple:
+            fold, points = state
+            kept = jnp.where(fold_of == fold, 0, self.sample.weights)
+            own = replace(self, sample=replace(self.sample, weights=kept))
+            run, _ = own.descend(self.start, penalty, controls.plain(), np.int32(FOLD_STEPS))
+            return fold + 1, points.at[fold].set(run.params)
+
+        start = np.int32(0), jnp.stack([self.start] * plan.solved)
+        points = eager_while(lambda state: state[0] < plan.solved, fit_fold, start)[1]
+        weights = trained_weights(plan, weights, self.sample.weights > 0)
+        held = jnp.where(fold_of < plan.solved, weights, 0)
+        return points[fold_of.clip(max=plan.solved - 1)], held
+
     def conclude(
         self,
         run: Descent,
@@ -138,7 +160,7 @@ def _conclude(
     parameters, value, extras = coordinates.final(run.params), run.value, coordinates.description()
     # With minibatches, the loop's own value saw only some of the data.
     if penalty.l1 is not None or not whole:
-        parameters, value = _with_exact_zeros(objective, parameters, stage.sample)
+        parameters, value = with_exact_zeros(objective, parameters, stage.sample)
     cost: Any = coordinates.model(parameters)
     value, history = value * coordinates.unit, run.history * coordinates.unit
     checks = [
@@ -175,7 +197,7 @@ def _unless(excused: ArrayLike, checks: Iterable[Check]) -> list[Check]:
     return [replace(check, failed=check.failed & ~jnp.asarray(excused)) for check in checks]
 
 
-def _with_exact_zeros(
+def with_exact_zeros(
     objective: Objective, parameters: PyTree, sample: Sample
 ) -> tuple[PyTree, Array]:
     """The sparsest parameters that are as good, and their value. Gradients end only near zero."""

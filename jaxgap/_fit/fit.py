@@ -15,6 +15,7 @@ from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractLinearCost, CostLike
 from jaxgap._data.observation import AbstractObservation
 from jaxgap._fit.adaptive_fit import fit_adaptive
+from jaxgap._fit.decision_fit import fit_decisions
 from jaxgap._fit.descent_fit import DescentFit, prepare_descent
 from jaxgap._fit.newton_fit import NewtonFit, prepare_newton, suits_newton
 from jaxgap._fit.result import Fit
@@ -61,7 +62,7 @@ def fit(
 
     Args:
         cost: The model to fit.
-        observed: `Pairs`, `Coupling`, `Flows` or any other observation.
+        observed: `Pairs`, `Coupling`, `Flows`, `Decisions` or any other observation.
         epsilon: The weight of entropy. Zero minimises the exact gap.
         weights: The weight of each observation. The default is its mass, so that every observed
             pair weighs the same.
@@ -69,6 +70,7 @@ def fit(
             loss on swaps of two pairs. The entropic estimate is too large in small groups, so the
             default is `"swap"` for `Pairs` that have several groups or `allowed`. With `epsilon=0`,
             a `Matching` takes `"hinge"`, the gap with a margin of 1 for each mistake, or `"exact"`.
+            `Decisions` take `"perturbed"`, whose noise sets the scale.
         shrinkage: The share of the statistical estimate, from 0 for the gap's bare minimiser to 1.
             The default is chosen by validation, unless `epsilon`, a penalty, `bounds` or
             `ambiguity` already say what to minimise.
@@ -86,7 +88,7 @@ def fit(
         optimizer: Any optax optimiser, in place of the default of `minimize`. For a linear model
             it steps in standardised coordinates, in which the parameters have length about 1.
         batch_size: The number of observations that each step solves. The default is all.
-        key: A JAX random key for the order of the minibatches.
+        key: A JAX random key for the order of the minibatches, and the noise of `"perturbed"`.
         max_steps: The most steps.
         progress: Show a bar once a fit outside `jit` has taken two seconds.
         throw: Raise on failure, rather than report it in `status`. A cost that does not beat
@@ -130,9 +132,11 @@ def _fit(
         return fit_shrunk(task, shrinkage, controls)
     if shrinkage and not may_shrink:
         raise ValueError(
-            "`shrinkage` is for a linear model at epsilon=0, with no penalty, `bounds` or "
-            "`ambiguity`. Use a `ridge` instead."
+            "`shrinkage` is for a linear model at epsilon=0, on `Pairs` and with no penalty, "
+            "`bounds` or `ambiguity`. Use a `ridge` instead."
         )
+    if task.loss == "perturbed":
+        return fit_decisions(task, penalty, controls)
     if task.loss == "hinge" and has_pairs(task):
         return fit_trimmed(task, penalty, controls)
     stage = _design(task, penalty, controls)

@@ -24,6 +24,8 @@ from jaxgap._solvers.assignment.passes import unchecked
 _SOFTNESS = 0.05
 # In standard errors of independent swaps. Folds share their training pairs, so it is not two.
 _SIGNIFICANT = 3
+# Two decisions are the same if they differ by no more than this share of their amounts.
+_SAME = 1e-5
 
 
 class HeldOut(eqx.Module):
@@ -40,6 +42,9 @@ class HeldOut(eqx.Module):
         wrong_swaps: The share of swaps of partners that would lower the cost; half by chance.
             It is NaN if too few groups have rivals to tell. If none was scored, `group_size` is 0.
         beats_chance: Whether that share is significantly under a half.
+        exact: For `Decisions`, the share that are predicted without any mistake. There `accuracy`
+            is the F1 score of the arcs or items chosen, and `group_size` their mean number. Chance,
+            and a swap, is a decision under random costs.
 
     Examples:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 10, 20, 2))
@@ -53,6 +58,7 @@ class HeldOut(eqx.Module):
     relative_gap: Float[Array, ""]
     wrong_swaps: Float[Array, ""]
     beats_chance: Bool[Array, ""]
+    exact: Float[Array, ""] | None = None
 
 
 class Errors(NamedTuple):
@@ -177,4 +183,47 @@ def report_partial(
         relative_gap=jnp.where(sums["saving"] > 0, sums["gap"] / sums["saving"], jnp.inf),
         wrong_swaps=sums["wrong"] / sums["tested"],
         beats_chance=(lead > _SIGNIFICANT * jnp.sqrt(sums["variance"])) & (sums["right"] > 0),
+    )
+
+
+@eqx.filter_jit
+def report_decisions(
+    cost_at: Callable, points: PyTree, observed: AbstractObservation, rivals: Array, weights: Array
+) -> HeldOut:
+    """For an oracle's decisions, each under the cost at its point and against random `rivals`."""
+
+    def totals(point: PyTree, one: AbstractObservation, rivals: Array) -> dict[str, Array]:
+        oracle, seen, costs = one.option("oracle"), one.amounts(), one.costs(cost_at(point))
+        offered = oracle.clipped(DoubleWord(jnp.where(one.open_cells(), costs, jnp.inf)))
+        made = jnp.concatenate([oracle.solve(offered)[0][None], rivals]).reshape(
+            len(rivals) + 1, -1
+        )
+        seen, costs = seen.reshape(1, -1), finite(offered.high).reshape(1, -1)
+        dearer, sizes = ((made - seen) * costs).sum(1), jnp.abs(made).sum(1) + jnp.abs(seen).sum()
+        apart = jnp.abs(made - seen).sum(1)
+        differs = (apart > _SAME * sizes).astype(costs.dtype)
+        return {
+            "exact": 1 - differs[0],
+            "wrong": apart[0],
+            "size": sizes[0],
+            "wrong by chance": apart[1:].mean(),
+            "size by chance": sizes[1:].mean(),
+            "seen": jnp.abs(seen).sum(),
+            "gap": jnp.maximum(-dearer[0], 0),
+            "saving": dearer[1:].mean(),
+            "tested": differs[1:].max(),
+            "lead": divide(jnp.sum(differs[1:] * jnp.sign(dearer[1:])), 2 * differs[1:].sum()),
+        }
+
+    each, shares = jax.vmap(totals)(points, observed, rivals), divide(weights, weights.sum())
+    mean = jax.tree.map(lambda values: jnp.sum(shares * values), each)
+    variance = jnp.sum((shares * each["tested"]) ** 2) / 4
+    return HeldOut(
+        accuracy=1 - divide(mean["wrong"], mean["size"]),
+        chance=1 - divide(mean["wrong by chance"], mean["size by chance"]),
+        group_size=mean["seen"],
+        relative_gap=jnp.where(mean["saving"] > 0, mean["gap"] / mean["saving"], jnp.inf),
+        wrong_swaps=0.5 - mean["lead"] / mean["tested"],
+        beats_chance=mean["lead"] > _SIGNIFICANT * jnp.sqrt(variance),
+        exact=mean["exact"],
     )

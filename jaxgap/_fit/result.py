@@ -18,7 +18,7 @@ from jaxgap._fit.sample import Model, Sample
 FAR_FROM_OPTIMAL = 0.25
 _MOST_LISTED = 30
 _LOSSES = {"exact": "the exact gap", "entropic": "the entropic gap", "swap": "the swap loss"}
-_LOSSES["hinge"] = "the hinge loss"
+_LOSSES |= {"hinge": "the hinge loss", "perturbed": "the perturbed loss"}
 
 
 class Fit(eqx.Module):
@@ -38,9 +38,10 @@ class Fit(eqx.Module):
             is left at zero, or cannot tell from others, with which it shares its weight.
         standard_errors: What `standard_errors` gives, for a linear model fitted with
             `epsilon > 0` and no penalty to data whose kind is known. NaN where that would raise.
-        loss_name: `"exact"`, `"hinge"`, `"entropic"` or `"swap"`.
+        loss_name: `"exact"`, `"hinge"`, `"perturbed"`, `"entropic"` or `"swap"`.
         shrinkage: The share of the statistical estimate in `cost`, where one was considered.
-        held_out: A `HeldOut`, for a linear model on `Pairs` or on three or more `Matching`s.
+        held_out: A `HeldOut`, for a linear model on `Pairs`, or on three or more `Matching`s or
+            `Decisions`.
         dropped_pairs: Under the hinge loss, True for each row whose pair seemed mislabelled.
         suboptimality: For a linear model, how far `loss` may lie above its minimum. Newton's
             method gives twice the fall that it last foresaw. Otherwise the only bound is `loss`.
@@ -177,10 +178,12 @@ class Fit(eqx.Module):
             f"loss {float(self.loss):.4g}{relative}",
         ]
         if (held := self.held_out) is not None and self.status == Status.OK and held.group_size:
+            found = f", in groups of {held.group_size:.3g}: {held.accuracy:.1%} matched"
+            if held.exact is not None:
+                found = f": {held.exact:.1%} predicted exactly, {held.accuracy:.1%} overlap"
             lines.append(
-                f"held out, in groups of {held.group_size:.3g}: {held.accuracy:.1%} matched "
-                f"(chance {held.chance:.1%}), relative gap {held.relative_gap:.2g} "
-                "(chance: infinite)"
+                f"held out{found} (chance {held.chance:.1%}), relative gap "
+                f"{held.relative_gap:.2g} (chance: infinite)"
             )
         return "\n".join([*lines, *self._parameter_lines(), *self._notes()])
 
@@ -213,7 +216,8 @@ class Fit(eqx.Module):
             return notes
         if self.sample is not None:
             notes += self._table_notes(self.sample)
-        if self.relative_gap is None and self.names and self._errors() is None:
+        is_smooth = self.relative_gap is None and self.loss_name != "perturbed"
+        if is_smooth and self.names and self._errors() is None:
             notes.append("No standard errors: `standard_errors` says what they need.")
         if self.dropped_pairs is not None and (count := int(self.dropped_pairs.sum())):
             notes.append(f"Pairs left out as far beyond the gate: {count} (see `dropped_pairs`).")
@@ -221,9 +225,11 @@ class Fit(eqx.Module):
         if self.held_out is not None and np.isnan(self.held_out.wrong_swaps):
             notes.append("Too few groups have rival pairs for a test against chance.")
         elif self.held_out is not None and not self.held_out.beats_chance:
+            kind = "pairs" if self.held_out.exact is None else "decisions"
+            cure = "Check that x[i] was matched with y[i], or get" if kind == "pairs" else "Get"
             notes.append(
-                "NO BETTER THAN CHANCE on held-out pairs, as far as so many can show. Check that "
-                "x[i] was matched with y[i], or get more pairs or other features."
+                f"NO BETTER THAN CHANCE on held-out {kind}, as far as so many can show. {cure} "
+                f"more {kind} or other features."
             )
         elif is_bare and (self.relative_gap or 0) > FAR_FROM_OPTIMAL:
             notes.append(

@@ -28,7 +28,7 @@ from jaxgap._optimize.constraints import as_bounds
 from jaxgap._solvers.transport.entropic import as_one_epsilon, check_epsilon
 
 Result = TypeVar("Result")
-Loss = Literal["exact", "hinge", "entropic", "swap"]
+Loss = Literal["exact", "hinge", "perturbed", "entropic", "swap"]
 Normalization = str | int | tuple[int, ...]
 
 _NO_DERIVATIVE = "A fit and its standard errors have no derivative. Differentiate `transport_gap`."
@@ -127,7 +127,7 @@ class Task(eqx.Module):
         bounds = as_data("bounds", bounds)
         if not isinstance(normalization, str):
             normalization = tuple(np.atleast_1d(normalization).tolist())
-        if epsilon is None and normalization != "chance":
+        if epsilon is None and normalization != "chance" and observed.option("oracle") is None:
             loss = loss or "exact"  # A margin has no meaning on a scale that is fixed.
         name = _choose_loss(observed, epsilon, loss)
         task = Task(model, *data, epsilon, bounds, ambiguity, name, normalization)
@@ -214,6 +214,10 @@ def by_name(name: str, values: Any, cost: Any, leading: str = "") -> Any:
 
 def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str | None) -> Any:
     """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
+    if observed.option("oracle") is not None:
+        if epsilon is not None or loss not in (None, "perturbed"):
+            raise ValueError("The decisions of an oracle take only loss='perturbed' and epsilon=0.")
+        return "perturbed"
     if epsilon is None:
         offered = ["exact"] if observed.with_margin() is None else ["hinge", "exact"]
         if loss not in (None, *offered):

@@ -20,7 +20,7 @@ from jaxgap._core.loops import eager_cond, eager_while
 from jaxgap._core.status import Check, Status
 from jaxgap._core.trees import replace
 from jaxgap._fit.descent_fit import LEAST_SAVING, DescentFit, prepare_descent
-from jaxgap._fit.folds import FOLD_STEPS, Plan, trained_weights
+from jaxgap._fit.folds import Plan
 from jaxgap._fit.held_out import HeldOut, report_partial
 from jaxgap._fit.result import Fit
 from jaxgap._fit.screening import LeftOut, outlying, revised, without
@@ -129,23 +129,8 @@ def _validate(
     is_plain = whole.ambiguity is None and controls.batch_size is None
     if not (whole.is_linear and is_plain and plan.is_possible):
         return None
-    fold_of = plan.fold_of(np.arange(groups, dtype="int32"), 0)
-
-    def fit_fold(state: tuple) -> tuple:
-        fold, points = state
-        weights = jnp.where(fold_of == fold, 0, stage.sample.weights)
-        own = replace(stage, sample=replace(stage.sample, weights=weights))
-        run, _ = own.descend(stage.start, penalty, controls.plain(), np.int32(FOLD_STEPS))
-        return fold + 1, points.at[fold].set(run.params)
-
-    start = np.int32(0), jnp.stack([stage.start] * plan.solved)
-    points = eager_while(lambda state: state[0] < plan.solved, fit_fold, start)[1]
-    weights = trained_weights(plan, jnp.asarray(whole.weights), stage.sample.weights > 0)
-    held = jnp.where(fold_of < plan.solved, weights, 0)
-    scored = _with_every_pair(whole, out).observed
-    return report_partial(
-        stage.linear.cost_at, points[fold_of.clip(max=plan.solved - 1)], scored, held
-    )
+    points, held = stage.without_each_fold(plan, jnp.asarray(whole.weights), penalty, controls)
+    return report_partial(stage.linear.cost_at, points, _with_every_pair(whole, out).observed, held)
 
 
 def _with_every_pair(whole: Task, out: LeftOut) -> Task:

@@ -194,16 +194,16 @@ def _spo_plus(oracle: AbstractOracle, predicted: DoubleWord, costs: DoubleWord) 
     moved = _plus(doubled, costs.negated()).where(costs.high != jnp.inf, jnp.inf)
 
     def gap(found: Decision) -> Array:
-        return excess(moved, found[0], _with_negatives(oracle, moved, found[1]), oracle.cell_axes)
+        return excess(moved, found[0], oracle.with_negatives(moved, found[1]), oracle.cell_axes)
 
-    gaps, failures = _solved(oracle, _stack(costs, _clipped(oracle, moved)), gap)
+    gaps, failures = _solved(oracle, _stack(costs, oracle.clipped(moved)), gap)
     return _checked(gaps, [*checks, *failures, _check_finite(gaps)])
 
 
 @jax.jit
 def _regret(oracle: AbstractOracle, predicted: DoubleWord, costs: DoubleWord) -> Losses:
     predicted, costs, checks = _lined_up(oracle, predicted, costs)
-    offered = _clipped(oracle, predicted).where(costs.high != jnp.inf, jnp.inf)
+    offered = oracle.clipped(predicted).where(costs.high != jnp.inf, jnp.inf)
     gaps, failures = _solved(
         oracle,
         _stack(costs, offered),
@@ -256,11 +256,11 @@ def shifted_gaps(
     observed = _like(shifts, observed)
 
     def mean_gap(found: Decision) -> Array:
-        gaps = excess(costs, observed, _with_negatives(oracle, costs, found), oracle.cell_axes)
+        gaps = excess(costs, observed, oracle.with_negatives(costs, found), oracle.cell_axes)
         # One draw under which the observation beats the oracle is enough to report.
         return jnp.where(gaps.min(0) < 0, gaps.min(0), gaps.mean(0))
 
-    gaps, checks = _solved(oracle, _clipped(oracle, costs), mean_gap)
+    gaps, checks = _solved(oracle, oracle.clipped(costs), mean_gap)
     return gaps, [*checks, _check_finite(gaps)]
 
 
@@ -280,19 +280,6 @@ def _at_first_failure(check: Check, shape: Shape) -> Check:
     return jax.tree.map(
         lambda x: jnp.take_along_axis(jnp.broadcast_to(x, shape), first, 0)[0], check
     )
-
-
-def _clipped(oracle: AbstractOracle, costs: DoubleWord) -> DoubleWord:
-    return costs.where(~(costs.high < 0), 0) if oracle.needs_non_negative() else costs
-
-
-def _with_negatives(oracle: AbstractOracle, costs: DoubleWord, found: Decision) -> Decision:
-    """What was `found` under clipped costs, and every choice of negative cost besides.
-
-    That is the exact optimum among all sets that contain a decision. So the loss stays convex, and
-    its gradient lifts a negative cost, which clipping alone would leave where it is.
-    """
-    return jnp.where(costs.high < 0, 1, found) if oracle.needs_non_negative() else found
 
 
 def _lined_up(

@@ -52,14 +52,12 @@ class AbstractOracle(eqx.Module):
         Raises:
             SolveError: If a cost is NaN or of a sign that is not allowed, or nothing is feasible.
         """
-        costs = as_costs("costs", costs)
-        self.shape_for(costs=costs.high)
-        decision, checks = _decide(self, costs)
+        decision, checks = _decide(self, as_costs("costs", costs))
         return raise_on_failure(decision, checks) if throw else decision
 
     @abc.abstractmethod
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
-        """For valid costs, whose leading axes the oracle's arrays have too. It never raises."""
+        """For costs whose leading axes the oracle's arrays have too. It ends on bad ones too."""
 
     @abc.abstractmethod
     def ranks(self) -> tuple[int, ...]:
@@ -111,8 +109,13 @@ class AbstractOracle(eqx.Module):
             raise ValueError(f"{' and '.join(leading)}: they do not broadcast.") from None
 
     def check_costs(self, name: str, costs: Array) -> Check:
-        failed = ~(costs > -jnp.inf).all(self.cell_axes)
-        return Check(failed, Status.INVALID_INPUT, _INVALID.format(name))
+        return Check(self._least(costs) == -jnp.inf, Status.INVALID_INPUT, _INVALID.format(name))
+
+    def _least(self, costs: Array) -> Float[Array, "*batch"]:
+        """Each problem's least cost, with NaN as -inf."""
+        # `min` may pass over NaN, and marking each one would take a copy of the costs.
+        has_nan = jnp.isnan(costs.sum(self.cell_axes))
+        return jnp.where(has_nan, -jnp.inf, costs.min(self.cell_axes, initial=jnp.inf))
 
     def solve(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
         """`minimise` for any costs whose shape fits. A failed problem's decision means nothing."""
@@ -120,23 +123,28 @@ class AbstractOracle(eqx.Module):
         batch, costs = shape[: -self.ndim], lax.stop_gradient(spread_to(shape, costs))
         if 0 in batch:
             return jnp.zeros(shape, costs.high.dtype), []
-        least = jnp.where(jnp.isnan(costs.high), -jnp.inf, costs.high)
-        least = least.min(self.cell_axes, initial=0)
+        least = self._least(costs.high)
         checks = [Check(least == -jnp.inf, Status.INVALID_INPUT, _INVALID.format("costs"))]
         if self.needs_non_negative():
             checks.append(Check(least < 0, Status.INVALID_INPUT, _NEGATIVE, {"least": least}))
-        # A bad problem is swapped for one that ends at once, and so holds up no other.
-        valid = self.by_cell(status_of(checks) == Status.OK)
-        decision, failures = self.spread(batch).minimise(costs.where(valid, 1))
+        decision, failures = self.spread(batch).minimise(costs)
         return decision.astype(costs.high.dtype), checks + failures
+
+    def clipped(self, costs: DoubleWord) -> DoubleWord:
+        """With zero for negative costs, if it cannot take them."""
+        return costs.where(~(costs.high < 0), 0) if self.needs_non_negative() else costs
+
+    def with_negatives(self, costs: DoubleWord, found: Decision) -> Decision:
+        """What was `found` under `clipped` costs, and every choice that was clipped besides.
+
+        That is the exact optimum among all sets that contain a decision. So a gap to it is convex,
+        and its gradient lifts a negative cost, which clipping alone would leave where it is.
+        """
+        return jnp.where(costs.high < 0, 1, found) if self.needs_non_negative() else found
 
     def held_still(self) -> Self:
         """Itself, raising if it is differentiated: the envelope rule needs a fixed feasible set."""
         return refuse_derivatives(self, _NO_DERIVATIVE)
-
-    def by_cell(self, values: Array) -> Array:
-        """One value a problem, made to broadcast against its cells."""
-        return jnp.expand_dims(values, self.cell_axes)
 
 
 @releasing_programs

@@ -9,17 +9,17 @@ from jaxgap._core.numerics import bits, finite
 from jaxgap._core.ties import win_ties
 
 
-def quantum(size: Array) -> Array:
-    """A power of two whose multiples, up to `size`, are all floats and so add exactly."""
+def quantum(size: Array, digits: int) -> Array:
+    """The least power of two in units of which `size` has at most so many binary digits."""
     kind = jnp.finfo(size.dtype)
     power = bits(bits(size) >> kind.nmant << kind.nmant, "float")
-    return jnp.maximum(power * (2 * kind.eps), kind.tiny)
+    return jnp.maximum(power * 2.0 ** (1 - digits), kind.tiny)
 
 
 def split(values: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """A coarse part whose sums along these axes are exact, and the rest, which has the slope."""
     held = lax.stop_gradient(finite(values))
-    step = quantum(finite(jnp.abs(held).sum(axes, keepdims=True)))
+    step = quantum(finite(jnp.abs(held).sum(axes, keepdims=True)), jnp.finfo(held.dtype).nmant)
     coarse = finite(jnp.trunc(held / step) * step)
     return coarse, values - coarse
 

@@ -1,7 +1,7 @@
-"""Distances by Bellman and Ford's method, for many problems on one graph, one in each lane.
+"""Distances on one graph under many whole-numbered costs, one problem in each lane.
 
-A CPU relaxes one arc at a time in all lanes, in orders that settle long stretches of a path in one
-sweep (Yen, 1970). An accelerator relaxes all arcs at once.
+A CPU relaxes one arc at a time in all lanes, following a `schedule`. An accelerator relaxes all
+arcs at once, as Bellman and Ford do. Whole numbers add alike in any order, so the two agree.
 """
 
 from functools import partial
@@ -10,88 +10,89 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Int, Int32
 
-from jaxgap._core.loops import fold_range, repeat, while_loop
-from jaxgap._core.numerics import bits
+from jaxgap._core.loops import repeat, while_loop
 from jaxgap._core.platforms import by_platform
 from jaxgap._solvers.assignment.simd import as_one_function, get, put
 from jaxgap._solvers.oracles.graph import Graph
+from jaxgap._solvers.oracles.schedule import schedule_of
 
-Costs = Float[Array, "arcs lanes"]
-Distances = Float[Array, "nodes lanes"]
-Nodes = Int32[Array, " lanes"]
+Lengths = Int[Array, "arcs lanes"]
+Distances = Int[Array, "nodes lanes"]
 
 # The steps that an accelerator takes between checks.
 BURST = 16
 
 
-def keys(graph: Graph, distances: Array) -> Array:
-    """What is compared. Non-negative floats are ordered as their bits, which is far quicker."""
-    return bits(distances) if graph.has_cycles else distances
+def far(dtype: Any) -> int:
+    """What stands for infinity. Twice it does not overflow, and a float holds it exactly."""
+    top = 1 << 8 * np.dtype(dtype).itemsize - 2
+    return top - (top >> 24)
 
 
-def extended(graph: Graph, distances: Array, costs: Array, least_rise: int = 1) -> Array:
-    """The `keys` of the distances one arc further on.
-
-    Among cycles each arc adds at least one in the last place. So the way back from the target
-    descends strictly, and cannot go round a cycle that costs nothing.
-    """
-    further = keys(graph, distances + costs)
-    return jnp.maximum(further, bits(distances) + least_rise) if graph.has_cycles else further
-
-
-def at_nodes(distances: Distances, nodes: Nodes) -> Float[Array, " lanes"]:
-    return jnp.take_along_axis(distances, nodes[None], 0, "promise_in_bounds")[0]
-
-
-def settled(
-    graph: Graph, costs: Costs, source: Nodes, target: Nodes, least_rise: int = 1
-) -> Distances:
-    """The distances from `source`. Among cycles, those beyond the target's may be too large."""
+def settled(graph: Graph, lengths: Lengths, source: Int32[Array, " lanes"]) -> Distances:
+    """From `source`, and at most `far`. Among cycles, no length may be negative."""
     rows = lax.broadcasted_iota("int32", (graph.nodes, len(source)), 0)
-    start = jnp.where(rows == source[None], 0, jnp.inf).astype(costs.dtype)
-    methods = (partial(method, graph, least_rise) for method in (_by_sweeps, _all_at_once))
-    return by_platform(*methods, costs, start, target)
+    start = (rows != source[None]).astype(lengths.dtype) * far(lengths.dtype)
+    return by_platform(partial(_in_order, graph), partial(_all_at_once, graph), lengths, start)
 
 
-def _by_sweeps(
-    graph: Graph, least_rise: int, costs: Costs, start: Distances, target: Nodes
-) -> Distances:
-    def relax(order: tuple, costs: Costs, step: Array, distances: Distances) -> Distances:
-        arc, tail, head = (get(column, step) for column in order)
-        offer = extended(graph, get(distances, tail), get(costs, arc), least_rise)
-        least = jnp.minimum(offer, keys(graph, get(distances, head)))
-        return put(distances, head, bits(least, "float"))
-
-    def sweep(order: tuple, costs: Costs, distances: Distances) -> Distances:
-        return fold_range(len(order[0]), partial(relax, order, costs), distances)
-
-    if not graph.sweep.arcs.size:
+def _in_order(graph: Graph, lengths: Array, start: Distances) -> Distances:
+    plan = schedule_of(graph)
+    if plan.triangles.size:
+        more = (0, plan.links - graph.arcs, 0), (0, 0, 0)
+        lengths = lax.pad(lengths, lengths.dtype.type(far(lengths.dtype)), more)
+        lengths = as_one_function(_shortcuts, tuple(plan.triangles), lengths.at[graph.arcs].set(0))
+    if not plan.steps.size:
         return start
-    advance = partial(as_one_function, sweep, tuple(graph.sweep), costs)
-    return _until_still(graph, advance, start, target) if graph.has_cycles else advance(start)
+    stages, down = jnp.asarray(plan.stages), len(plan.stages) - 2
+
+    def run_stage(stage: Any, distances: Distances) -> Distances:
+        span = stages[stage], stages[stage + 1]
+        return as_one_function(_relax, tuple(plan.steps), span, lengths, distances)
+
+    def advance(state: tuple) -> tuple:
+        stage, before, distances = state
+        distances = run_stage(stage, distances)
+        after = distances[plan.core]
+        # Distances only fall, so the sweeps end: each settles another arc of every path.
+        again = (stage == 0) | (after != before).any()
+        following = jnp.where(again, stage % (down - 1) + 1, down)
+        return jnp.where(stage == down, -1, following), after, distances
+
+    if not graph.has_cycles:
+        return run_stage(0, start)
+    return while_loop(lambda state: state[0] >= 0, advance, (np.int32(0), start[plan.core], start))[
+        2
+    ]
 
 
-def _all_at_once(
-    graph: Graph, least_rise: int, costs: Costs, start: Distances, target: Nodes
-) -> Distances:
+def _shortcuts(triangles: tuple, lengths: Array) -> Array:
+    def lower(step: Array, lengths: Array) -> Array:
+        link, first, second = (get(column, step) for column in triangles)
+        offer = get(lengths, first) + get(lengths, second)
+        return put(lengths, link, lax.min(offer, get(lengths, link)))
+
+    return repeat(len(triangles[0]), lower, lengths)
+
+
+def _relax(steps: tuple, span: tuple, lengths: Array, distances: Distances) -> Distances:
+    def lower(state: tuple) -> tuple:
+        step, distances = state
+        link, tail, head = (get(column, step) for column in steps)
+        offer = get(distances, tail) + get(lengths, link)
+        return step + 1, put(distances, head, lax.min(offer, get(distances, head)))
+
+    return while_loop(lambda state: state[0] < span[1], lower, (span[0], distances))[1]
+
+
+def _all_at_once(graph: Graph, lengths: Array, start: Distances) -> Distances:
     def relax(_: Array, distances: Distances) -> Distances:
-        offers = extended(graph, distances[graph.tails], costs, least_rise)
-        return bits(keys(graph, distances).at[graph.heads].min(offers), "float")
+        return distances.at[graph.heads].min(distances[graph.tails] + lengths)
 
-    return _until_still(graph, partial(repeat, BURST, relax), start, target)
+    def burst(state: tuple) -> tuple:
+        distances = repeat(BURST, relax, state[1])
+        return (distances != state[1]).any(), distances
 
-
-def _until_still(graph: Graph, advance: Any, start: Distances, target: Nodes) -> Distances:
-    def step(state: tuple) -> tuple:
-        rounds, _, old = state
-        new = advance(old)
-        moved = keys(graph, new) < keys(graph, old)
-        if graph.has_cycles:  # With no negative cost, what lies beyond the target is no way to it.
-            moved &= bits(new) <= bits(at_nodes(new, target))[None]
-        return rounds + 1, moved.any(), new
-
-    # Each round settles at least one more arc of every path.
-    going = lambda state: state[1] & (state[0] < graph.nodes)  # noqa: E731
-    return while_loop(going, step, (np.int32(0), np.True_, start))[2]
+    return while_loop(lambda state: state[0], burst, (np.True_, start))[1]

@@ -64,7 +64,10 @@ class Oracle(AbstractOracle):
         return self.non_negative
 
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
-        decision = broadcast(self._solve_one, [1, *self.own_ranks], costs.high, *self.arrays)
+        # Costs that are refused anyway might make the function raise, or never end.
+        is_valid = costs.high >= 0 if self.non_negative else costs.high > -jnp.inf
+        safe = jnp.where(is_valid, costs.high, 0)
+        decision = broadcast(self._solve_one, [1, *self.own_ranks], safe, *self.arrays)
         return decision, [Check(~jnp.isfinite(decision).all(-1), Status.INFEASIBLE, _NOT_FINITE)]
 
     def _solve_one(self, costs: Array, *arrays: Array) -> Array:

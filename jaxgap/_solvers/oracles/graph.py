@@ -5,21 +5,13 @@ import hashlib
 from collections.abc import Hashable
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int32
 
 # Nodes keep their numbers if that takes at most this many an arc, or this many in all.
 _NUMBERS_AN_ARC, _FEW_NUMBERS = 4, 2**12
-
-
-class Sweep(NamedTuple):
-    """Arcs in the order in which they are relaxed, with the rows of their ends."""
-
-    arcs: Int32[np.ndarray, " k"]
-    tails: Int32[np.ndarray, " k"]
-    heads: Int32[np.ndarray, " k"]
 
 
 class Graph:
@@ -34,13 +26,12 @@ class Graph:
         self._digest = hashlib.sha256(np.stack([tails, heads]).tobytes()).digest()
         order = _topological_order(tails, heads, self.nodes)
         self.has_cycles = order is None
-        keys = _bearings(tails, heads, self.nodes) if order is None else [np.argsort(order)]
-        self.rows = _ranks(keys[0])
+        bearings = _bearings(tails, heads, self.nodes) if order is None else [np.argsort(order)]
+        self.rows = ranks(bearings[0])
         self.tails, self.heads = self.rows[tails], self.rows[heads]
-        # Each order is followed forwards and then backwards, which meets every arc once.
-        ranks = [way * _ranks(key) for key in keys for way in (1, -1)]
-        arcs = np.concatenate([_rising(rank[tails], rank[heads]) for rank in ranks])
-        self.sweep = Sweep(arcs, self.tails[arcs], self.heads[arcs])
+        # Coordinates of each row. The first grows with it, and without cycles along every arc.
+        self.bearings = [bearing[np.argsort(self.rows)] for bearing in bearings]
+        self.hops_across = max(int(bearings[0].max()), 1)
         # The arcs into row r are `incoming[first[r] : first[r + 1]]`.
         self.incoming = np.argsort(self.heads, kind="stable").astype("int32")
         counts = np.bincount(self.heads, minlength=self.nodes)
@@ -131,7 +122,7 @@ def _topological_order(tails: np.ndarray, heads: np.ndarray, nodes: int) -> list
 
 
 def _bearings(tails: np.ndarray, heads: np.ndarray, nodes: int) -> list[np.ndarray]:
-    """Coordinates from the hops to far corners. A sweep settles any path that rises in one."""
+    """Coordinates from the hops to far corners."""
     from scipy.sparse import csgraph, csr_array  # It takes a while to load.
 
     links = csr_array((np.ones(len(tails)), (tails, heads)), shape=(nodes, nodes))
@@ -148,11 +139,5 @@ def _bearings(tails: np.ndarray, heads: np.ndarray, nodes: int) -> list[np.ndarr
     return [hops[0], hops[2], hops[0] - hops[1], hops[2] - hops[3]]
 
 
-def _ranks(keys: np.ndarray) -> Int32[np.ndarray, " nodes"]:
+def ranks(keys: np.ndarray) -> Int32[np.ndarray, " nodes"]:
     return np.argsort(np.argsort(keys, kind="stable")).astype("int32")
-
-
-def _rising(tails: np.ndarray, heads: np.ndarray) -> Int32[np.ndarray, " k"]:
-    """The arcs that lead to a higher rank, in the order of their tails."""
-    arcs = np.flatnonzero(tails < heads)
-    return arcs[np.argsort(tails[arcs], kind="stable")].astype("int32")

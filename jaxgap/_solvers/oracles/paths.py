@@ -1,4 +1,8 @@
-"""From distances to paths: walk back from the target, and solve again where rounding may decide."""
+"""Shortest paths under real costs, by Gabow's scaling (1985).
+
+Costs are rounded down to whole units, which add exactly. Where that may have chosen the path, the
+next pass takes reduced costs, which rank the paths alike and allow a far smaller unit.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -6,34 +10,29 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.batching import in_pieces
-from jaxgap._core.double_word import DoubleWord, two_sum
+from jaxgap._core.buckets import count_cores
+from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import cond, in_bursts, repeat, while_loop
-from jaxgap._core.numerics import bits, finite
+from jaxgap._core.numerics import finite
 from jaxgap._core.platforms import by_platform
 from jaxgap._solvers.oracles.digits import quantum
-from jaxgap._solvers.oracles.distances import (
-    BURST,
-    Costs,
-    Distances,
-    Nodes,
-    at_nodes,
-    extended,
-    settled,
-)
+from jaxgap._solvers.oracles.distances import BURST, Distances, far, settled
 from jaxgap._solvers.oracles.graph import Graph
 
 # A CPU takes so many problems side by side, unless their costs would be more than the second.
-_LANES, _MOST_COSTS = 128, 2**26
+_LANES, _MOST_COSTS = 96, 2**26
+# With so many costs in a batch, a second core repays its compilation within a few calls.
+_WORTH_TWO_CORES = 2**21
 # A solve names about this many arrays as large as its costs.
 _COPIES = 6
-# A rival within so many roundings is a near tie. One in so many hops is more than chance.
-_ROUNDINGS, _HOPS_A_TIE = 4, 32
-# Costs that are multiples of this many roundings of the distance tie only if they truly do.
-_ROUND = 256
-_MOST_PASSES = 4
+# The first pass looks for paths that cost as much as this many average arcs for each hop across.
+_DETOUR = 8
+# A rival within so many units is a near tie. One in so many hops is more than chance.
+_MARGIN, _HOPS_A_TIE = 64, 32
+_MOST_PASSES = 5
 
 
 class Trips(NamedTuple):
@@ -48,24 +47,32 @@ class Paths(NamedTuple):
 
 
 def shortest_paths(graph: Graph, _: None, trips: Trips) -> Paths:
-    """For a batch along one axis, with valid costs and the rows of the two ends."""
+    """For a batch along one axis, whose ends are rows of the graph."""
     return by_platform(partial(_in_blocks, graph), partial(_together, graph), trips)
 
 
 def _in_blocks(graph: Graph, trips: Trips) -> Paths:
-    count, solve = len(trips.source), partial(_solve, graph, 1)
-    size = min(count, _LANES, max(_MOST_COSTS // graph.arcs, 1))
-    if size == count:
+    count, solve = len(trips.source), jax.jit(partial(_solve, graph, 1))
+    # Narrower blocks are no quicker, since they are not vectorised.
+    blocks = max(count // _LANES, -(-count * graph.arcs // _MOST_COSTS), 1)
+    if blocks == 1:
         return solve(trips)
+    # XLA runs independent loops on separate cores, but compiles each apart.
+    abreast = 2 if count * graph.arcs >= _WORTH_TWO_CORES and count_cores() > 1 else 1
+    rounds = -(-blocks // abreast)
+    size = -(-count // (rounds * abreast))
 
-    def fill(block: Array, found: Paths) -> Paths:
-        # The last is moved back to fit, and so solves a few problems again.
-        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, block * size, size), trips)
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=block * size, axis=0)
-        return jax.tree.map(put, found, solve(part))
+    def fill(number: Array, found: Paths) -> Paths:
+        for block in range(abreast):
+            # The last is moved back to fit, and so solves a few problems again.
+            start = (number * abreast + block) * size
+            take = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            found = jax.tree.map(put, found, solve(jax.tree.map(take, trips)))
+        return found
 
     blank = Paths(jnp.zeros((count, graph.arcs), bool), jnp.zeros(count, bool))
-    return repeat(-(-count // size), fill, blank)
+    return repeat(rounds, fill, blank)
 
 
 def _together(graph: Graph, trips: Trips) -> Paths:
@@ -75,64 +82,80 @@ def _together(graph: Graph, trips: Trips) -> Paths:
 
 class _Pass(NamedTuple):
     number: Array
+    # By arc and then by lane.
     costs: DoubleWord
-    distances: Distances
+    # No path that matters adds up to more than this, on the way or in the end.
+    bound: Float[Array, " lanes"]
     paths: Paths
-    blurred: Bool[Array, " lanes"]
+    again: Bool[Array, " lanes"]
 
 
 def _solve(graph: Graph, burst: int, trips: Trips) -> Paths:
-    """Each further pass is on reduced costs, which rank the paths alike and have smaller sums."""
-    source, target, lanes = trips.source, trips.target, len(trips.source)
+    def run(last: _Pass) -> _Pass:
+        costs, unit = last.costs, _unit(graph, last.bound)
+        # With each arc a unit longer, the way back cannot go round a cycle that costs nothing.
+        distances = settled(graph, _in_units(graph, costs, unit[None])[0] + 1, trips.source)
+        paths, again = _walk_back(graph, burst, trips._replace(costs=costs), unit, distances)
+        if graph.has_cycles:  # Its first bound was a guess.
+            again |= ~paths.arrived & (last.number == 0)
+        now = _Pass(last.number + 1, costs, last.bound, paths, again)
+        return cond(again.any(), lambda: _refined(graph, now, trips.source), lambda: now)
 
-    def solve_again(last: _Pass) -> _Pass:
-        costs = cond(
-            last.number == 0, lambda: last.costs, lambda: _reduced(graph, last, source, target)
-        )
-        distances = settled(graph, costs.high, source, target)
-        paths, blurred = _walk_back(graph, burst, costs.high, distances, source, target)
-        if graph.has_cycles:
-            length = at_nodes(distances, target)
-            blurred = cond(
-                blurred.any(), lambda: blurred & ~_is_round(costs, length), lambda: blurred
-            )
-        return _Pass(last.number + 1, costs, distances, paths, blurred)
-
-    costs = jax.tree.map(jnp.transpose, trips.costs)
+    lanes, costs = len(trips.source), jax.tree.map(jnp.transpose, trips.costs)
+    sampled = min(_DETOUR * graph.hops_across, graph.arcs) if graph.has_cycles else graph.arcs
+    bound = _total(costs.high[:: graph.arcs // sampled])
     blank = Paths(jnp.zeros((lanes, graph.arcs), bool), jnp.zeros(lanes, bool))
-    distances = jnp.zeros((graph.nodes, lanes), costs.high.dtype)
-    start = _Pass(jnp.int32(0), costs, distances, blank, jnp.ones(lanes, bool))
-    return while_loop(
-        lambda last: last.blurred.any() & (last.number < _MOST_PASSES), solve_again, start
-    ).paths
+    start = _Pass(jnp.int32(0), costs, bound, blank, jnp.ones(lanes, bool))
+    return while_loop(lambda now: now.again.any() & (now.number < _MOST_PASSES), run, start).paths
 
 
-def _is_round(costs: DoubleWord, length: Array) -> Bool[Array, " lanes"]:
-    units = finite(costs.high) / (_ROUND * quantum(length))[None]
-    is_whole = (units == jnp.floor(units)) & ((units > 0) | (finite(costs.high) == 0))
-    return (is_whole & (costs.remainder == 0)).all(0)
+def _total(costs: Float[Array, "arcs lanes"]) -> Float[Array, " lanes"]:
+    """Of the sizes of the finite ones."""
+    return jnp.minimum(jnp.abs(finite(costs)).sum(0), jnp.finfo(costs.dtype).max)
 
 
-def _reduced(graph: Graph, last: _Pass, source: Nodes, target: Nodes) -> DoubleWord:
-    """Each cost less the rise of a potential along its arc, in the lanes that were blurred."""
-    costs, potentials = last.costs, last.distances
-    if graph.has_cycles:
-        # No reduced cost may be negative. Costs that are rounded down to sum exactly ensure it,
-        # as in Gabow's scaling (1985).
-        step = quantum(finite(at_nodes(potentials, target)))[None]
-        coarse = jnp.floor(costs.high / step) * step
-        coarse = jnp.where((coarse == costs.high) & (costs.remainder < 0), coarse - step, coarse)
-        potentials = settled(graph, jnp.minimum(coarse, costs.high), source, target, least_rise=0)
-        potentials = jnp.minimum(potentials, at_nodes(potentials, target)[None])
-    potentials = jnp.where(last.blurred[None], finite(potentials), 0)
-    fall = two_sum(potentials[graph.tails], -potentials[graph.heads])
-    high = (costs.high + fall.high) + fall.remainder
-    reduced = two_sum(high, costs.remainder).where(high < jnp.inf, jnp.inf)
-    return DoubleWord(reduced.high, None if costs.low is None else reduced.low)
+def _unit(graph: Graph, bound: Array) -> Array:
+    """Negative lengths need room below `far`, from which they may be subtracted."""
+    return quantum(bound, 8 * bound.dtype.itemsize - (3 if graph.has_cycles else 4))
+
+
+def _in_units(graph: Graph, costs: DoubleWord, unit: Array) -> tuple[Array, Array]:
+    """Each cost as a whole number of units, at most `far`, and what is left of it."""
+    kind = jnp.dtype(f"int{8 * unit.dtype.itemsize}")
+    most, scale = far(kind), 1 / unit
+    units = jnp.trunc(costs.high * scale)
+    # Costs that are refused anyway must not keep the sweeps going.
+    units = jnp.where(units < most, jnp.maximum(units, 0 if graph.has_cycles else -most), most)
+    whole, rest = units.astype(kind), costs.high - units * unit
+    if costs.low is None:
+        return whole, rest
+    more = (jnp.floor if graph.has_cycles else jnp.trunc)((rest + costs.low) * scale)
+    more = jnp.where((units < most) & (costs.high > (0 if graph.has_cycles else -jnp.inf)), more, 0)
+    return whole + more.astype(kind), (rest - more * unit) + costs.low
+
+
+def _refined(graph: Graph, last: _Pass, source: Array) -> _Pass:
+    """The next pass's costs and bound. A lane that needs none keeps its own."""
+    unit, (used, arrived) = _unit(graph, last.bound)[None], last.paths
+    whole, rest = _in_units(graph, last.costs, unit)
+    # Paths then differ by more than their extra units can add up to, so the ties were true.
+    step = 1 << graph.nodes.bit_length()
+    is_round = ((rest == 0) & (whole & (step - 1) == 0)) | (last.costs.high == jnp.inf)
+    blurred = last.again & arrived & ~is_round.all(0)
+    potentials = settled(graph, whole, source)
+    slack = whole + (potentials[graph.tails] - potentials[graph.heads])
+    reduced = slack.astype(unit.dtype) * unit + rest
+    bound = _total(jnp.where(used.T | (reduced < 0), reduced, 0))
+    costs = last.costs.where(~blurred[None], 0)
+    return last._replace(
+        costs=costs._replace(high=jnp.where(blurred[None], reduced, costs.high)),
+        bound=jnp.where(blurred, bound, jnp.where(arrived, last.bound, _total(costs.high))),
+        again=blurred | (last.again & ~arrived),
+    )
 
 
 class _Walk(NamedTuple):
-    here: Nodes
+    here: Int32[Array, " lanes"]
     going: Bool[Array, " lanes"]
     used: Bool[Array, "lanes arcs"]
     hops: Int32[Array, " lanes"]
@@ -140,11 +163,11 @@ class _Walk(NamedTuple):
 
 
 def _walk_back(
-    graph: Graph, burst: int, costs: Costs, distances: Distances, source: Nodes, target: Nodes
+    graph: Graph, burst: int, trips: Trips, unit: Array, distances: Distances
 ) -> tuple[Paths, Bool[Array, " lanes"]]:
     """The paths, and whether each met so many near ties that rounding may have chosen it."""
-    lanes, eps = lax.iota("int32", len(source)), jnp.finfo(costs.dtype).eps
-    slots = lax.iota("int32", graph.most_incoming)[:, None]
+    (costs, source, target), most = trips, far(distances.dtype)
+    lanes, slots = lax.iota("int32", len(source)), lax.iota("int32", graph.most_incoming)[:, None]
     first, incoming, tails = map(jnp.asarray, (graph.first, graph.incoming, graph.tails))
 
     def read(table: Array, *place: Array) -> Array:
@@ -152,16 +175,16 @@ def _walk_back(
 
     def hop(walk: _Walk) -> _Walk:
         start, end = read(first, walk.here)[None], read(first, walk.here + 1)[None]
-        arcs = read(incoming, jnp.minimum(start + slots, graph.arcs - 1))
+        arcs = read(incoming, jnp.minimum(start + slots, end - 1).clip(0))
         before = read(distances, read(tails, arcs), lanes[None])
-        cost = jnp.where(start + slots < end, read(costs, arcs, lanes[None]), jnp.inf)
-        offers = extended(graph, before, cost)
-        least = offers.min(0, keepdims=True)
-        arc = jnp.where(offers == least, arcs, graph.arcs - 1).min(0)
-        reach = bits(least, "float")
-        margin = _ROUNDINGS * eps * jnp.maximum(jnp.abs(reach), finite(jnp.abs(cost)))
-        # Arcs that cost nothing tie with each other, and add no rounding.
-        is_close = (before + cost <= reach + margin) & (cost != 0) & (arcs != arc[None])
+        cost = jax.tree.map(lambda part: read(part, arcs, lanes[None]), costs)
+        length = jnp.where(start + slots < end, _in_units(graph, cost, unit[None])[0], most) + 1
+        reach = read(distances, walk.here, lanes)[None]
+        slack = before + length - reach
+        arc = jnp.where(slack == 0, arcs, graph.arcs - 1).min(0)
+        # An arc that is all rounding is as doubtful as a tie. One that costs nothing has none.
+        is_close = jnp.where(arcs == arc[None], jnp.abs(length), slack) <= _MARGIN
+        is_close &= (start + slots < end) & (cost.high != 0)
         here, hops = jnp.where(walk.going, read(tails, arc), walk.here), walk.hops + walk.going
         return _Walk(
             here,
@@ -171,8 +194,8 @@ def _walk_back(
             walk.near_ties + (walk.going & is_close.any(0)),
         )
 
-    reached, zeros = jnp.isfinite(at_nodes(distances, target)), jnp.zeros_like(lanes)
-    used = jnp.zeros((len(lanes), graph.arcs), bool)
+    reached = read(distances, target, lanes) < (most if graph.has_cycles else most // 2)
+    used, zeros = jnp.zeros((len(lanes), graph.arcs), bool), jnp.zeros_like(lanes)
     start = _Walk(target, reached & (target != source), used, zeros, zeros)
     loop = while_loop if burst == 1 else partial(in_bursts, burst=burst)
     walk = loop(lambda walk: walk.going.any(), hop, start)
