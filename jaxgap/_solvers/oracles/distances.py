@@ -4,6 +4,7 @@ A CPU relaxes one arc at a time in all lanes, following a `schedule`. An acceler
 arcs at once, as Bellman and Ford do. Whole numbers add alike in any order, so the two agree.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Int32
 
-from jaxgap._core.loops import repeat, while_loop
+from jaxgap._core.loops import fold_range, repeat, while_loop
 from jaxgap._core.platforms import by_platform
 from jaxgap._solvers.assignment.simd import as_one_function, get, put
 from jaxgap._solvers.oracles.graph import Graph
@@ -43,14 +44,14 @@ def _in_order(graph: Graph, lengths: Array, start: Distances) -> Distances:
     if plan.triangles.size:
         more = (0, plan.links - graph.arcs, 0), (0, 0, 0)
         lengths = lax.pad(lengths, lengths.dtype.type(far(lengths.dtype)), more)
-        lengths = as_one_function(_shortcuts, tuple(plan.triangles), lengths.at[graph.arcs].set(0))
+        lengths = _compiled_whole(_shortcuts, tuple(plan.triangles), lengths.at[graph.arcs].set(0))
     if not plan.steps.size:
         return start
     stages, down = jnp.asarray(plan.stages), len(plan.stages) - 2
 
     def run_stage(stage: Any, distances: Distances) -> Distances:
         span = stages[stage], stages[stage + 1]
-        return as_one_function(_relax, tuple(plan.steps), span, lengths, distances)
+        return _compiled_whole(_relax, tuple(plan.steps), span, lengths, distances)
 
     def advance(state: tuple) -> tuple:
         stage, before, distances = state
@@ -68,13 +69,18 @@ def _in_order(graph: Graph, lengths: Array, start: Distances) -> Distances:
     ]
 
 
+def _compiled_whole(loop: Callable, *args: Any) -> Array:
+    # jax 0.10 crashes if XLA can move a constant argument into the loop.
+    return as_one_function(loop, *lax.optimization_barrier(args))
+
+
 def _shortcuts(triangles: tuple, lengths: Array) -> Array:
     def lower(step: Array, lengths: Array) -> Array:
         link, first, second = (get(column, step) for column in triangles)
         offer = get(lengths, first) + get(lengths, second)
         return put(lengths, link, lax.min(offer, get(lengths, link)))
 
-    return repeat(len(triangles[0]), lower, lengths)
+    return fold_range(len(triangles[0]), lower, lengths)
 
 
 def _relax(steps: tuple, span: tuple, lengths: Array, distances: Distances) -> Distances:

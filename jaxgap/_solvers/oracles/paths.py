@@ -32,7 +32,8 @@ _COPIES = 6
 _DETOUR = 8
 # A rival within so many units is a near tie. One in so many hops is more than chance.
 _MARGIN, _HOPS_A_TIE = 64, 32
-_MOST_PASSES = 5
+# Passes find paths and reduce the costs in turn.
+_MOST_PASSES = 9
 
 
 class Trips(NamedTuple):
@@ -92,14 +93,23 @@ class _Pass(NamedTuple):
 
 def _solve(graph: Graph, burst: int, trips: Trips) -> Paths:
     def run(last: _Pass) -> _Pass:
-        costs, unit = last.costs, _unit(graph, last.bound)
+        costs, unit, finds_paths = last.costs, _unit(graph, last.bound), last.number % 2 == 0
         # With each arc a unit longer, the way back cannot go round a cycle that costs nothing.
-        distances = settled(graph, _in_units(graph, costs, unit[None])[0] + 1, trips.source)
-        paths, again = _walk_back(graph, burst, trips._replace(costs=costs), unit, distances)
-        if graph.has_cycles:  # Its first bound was a guess.
-            again |= ~paths.arrived & (last.number == 0)
-        now = _Pass(last.number + 1, costs, last.bound, paths, again)
-        return cond(again.any(), lambda: _refined(graph, now, trips.source), lambda: now)
+        lengths = _in_units(graph, costs, unit[None])[0]
+        distances = settled(graph, lengths + finds_paths.astype(lengths.dtype), trips.source)
+
+        def walk() -> tuple[Paths, Array]:
+            paths, again = _walk_back(graph, burst, trips._replace(costs=costs), unit, distances)
+            # Among cycles the first bound was a guess.
+            return paths, again | (~paths.arrived & (last.number == 0) & graph.has_cycles)
+
+        paths, again = cond(finds_paths, walk, lambda: (last.paths, last.again))
+        # A loop that runs at most once, since a branch would copy the costs.
+        return while_loop(
+            lambda state: state[0],
+            lambda state: (jnp.array(False), _refined(graph, state[1], distances)),
+            (~finds_paths, _Pass(last.number + 1, costs, last.bound, paths, again)),
+        )[1]
 
     lanes, costs = len(trips.source), jax.tree.map(jnp.transpose, trips.costs)
     sampled = min(_DETOUR * graph.hops_across, graph.arcs) if graph.has_cycles else graph.arcs
@@ -134,7 +144,7 @@ def _in_units(graph: Graph, costs: DoubleWord, unit: Array) -> tuple[Array, Arra
     return whole + more.astype(kind), (rest - more * unit) + costs.low
 
 
-def _refined(graph: Graph, last: _Pass, source: Array) -> _Pass:
+def _refined(graph: Graph, last: _Pass, potentials: Distances) -> _Pass:
     """The next pass's costs and bound. A lane that needs none keeps its own."""
     unit, (used, arrived) = _unit(graph, last.bound)[None], last.paths
     whole, rest = _in_units(graph, last.costs, unit)
@@ -142,7 +152,6 @@ def _refined(graph: Graph, last: _Pass, source: Array) -> _Pass:
     step = 1 << graph.nodes.bit_length()
     is_round = ((rest == 0) & (whole & (step - 1) == 0)) | (last.costs.high == jnp.inf)
     blurred = last.again & arrived & ~is_round.all(0)
-    potentials = settled(graph, whole, source)
     slack = whole + (potentials[graph.tails] - potentials[graph.heads])
     reduced = slack.astype(unit.dtype) * unit + rest
     bound = _total(jnp.where(used.T | (reduced < 0), reduced, 0))
