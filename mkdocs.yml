@@ -12,6 +12,7 @@ nav:
       - Learning a cost: learning.md
       - Flows and noisy data: flows.md
       - Gap curves and the explorer: gap-curve.md
+      - Routes, knapsacks and other decisions: decisions.md
       - Any forward problem: forward-problems.md
       - Fenchel-Young losses: fenchel-young.md
   - Robust decisions:

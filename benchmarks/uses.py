@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgap as jg
+from benchmarks.oracles import grid
 
 GROUPS, SIZE, COPIES = 4, 64, 16
 
@@ -84,6 +85,24 @@ def _centre(d):
     )
 
 
+def _route():
+    """Across two-way streets between 32 x 32 junctions."""
+    return jg.ShortestPath(*grid(32, two_way=True)[:2], 0, 32**2 - 1)
+
+
+def _arcs(d):
+    return d["cost"].reshape(GROUPS, -1)[:, : 4 * 32 * 31]
+
+
+def _chosen(d):
+    return jg.TopK(5)(d["b"], **QUIET)
+
+
+def _fit_decisions(d):
+    seen = jg.Decisions(jg.TopK(5), d["x"], _chosen(d))
+    return jg.fit(jg.LinearCost([0, 0]), seen, progress=False, **QUIET).cost.theta
+
+
 # Each name begins with that of the public function.
 USES = {
     "assign": Use(lambda d: jg.assign(d["cost"], **QUIET).value, 100),
@@ -105,6 +124,18 @@ USES = {
     "fit": Use(_fit, 10_000),
     "fit over bootstrap weights": Use(
         lambda d: jax.vmap(lambda w: _fit(d, weights=w, shrinkage=0))(d["weights"]), 5000
+    ),
+    "fit of decisions": Use(_fit_decisions, 1000),
+    "spo_plus_loss": Use(
+        lambda d: jg.spo_plus_loss(_route(), _arcs(d)[::-1], _arcs(d), **QUIET), 200
+    ),
+    "regret": Use(lambda d: jg.regret(jg.AssignmentOracle(), -d["cost"], d["cost"], **QUIET), 200),
+    "perturbed_loss": Use(
+        lambda d: jg.perturbed_loss(jg.TopK(5), d["a"], _chosen(d), jax.random.key(0), **QUIET), 0
+    ),
+    # A knapsack takes two steps an item, and never waits.
+    "margin_loss": Use(
+        lambda d: jg.margin_loss(jg.Knapsack(np.ones(SIZE), 9), d["a"], _chosen(d), **QUIET), 15
     ),
     "fit_path": Use(
         lambda d: jg.fit_path(jg.LinearCost([0]), _flows(d), l1=[0.1, 0], **QUIET).cost.theta, 1000

@@ -120,31 +120,33 @@ def _rounded_down(capacity: Array | np.ndarray) -> Array | np.ndarray:
 def _pack(
     width: int, coarse: Array, fine: Array, weights: Array, capacity: Array
 ) -> Bool[Array, " items"]:
-    """`least[width + c]` is the least cost within the capacity c, as a coarse and a fine part."""
+    """`least[c]` is the least cost within the capacity c, as a coarse and a fine part."""
     items = len(weights)
     if not items:
         return jnp.zeros(0, bool)
 
     def offer(item: Array, state: tuple) -> tuple:
-        (least, rest), table = state
-        start = width - get(weights, item)
-        offers = [
-            lax.dynamic_slice_in_dim(part, start, width) + get(own, item)
-            for part, own in ((least, coarse), (rest, fine))
+        least, padded, table = state
+        # A copy after a run of infinities shifts by a slice, which XLA vectorises.
+        padded = [
+            lax.dynamic_update_slice(*both, [width]) for both in zip(padded, least, strict=True)
         ]
-        better = (offers[0] - least[width:]) + (offers[1] - rest[width:]) < 0
-        rows = tuple(
-            lax.dynamic_update_slice_in_dim(part, jnp.where(better, new, part[width:]), width, 0)
-            for part, new in zip((least, rest), offers, strict=True)
-        )
-        return rows, put(table, item, better)
+        start = (width - get(weights, item)).astype("uint32")
+        old = [part[width:] for part in padded]
+        new = [
+            lax.dynamic_slice(part, [start], [width]) + get(own, item)
+            for part, own in zip(padded, (coarse, fine), strict=True)
+        ]
+        better = (new[0] - old[0]) + (new[1] - old[1]) < 0
+        least = [jnp.where(better, *both) for both in zip(new, old, strict=True)]
+        return least, padded, put(table, item, better)
 
     def unwind(step: Array, state: tuple) -> tuple:
         (room, taken), item = state, items - 1 - step
         takes = lax.dynamic_slice(table, (item, room), (1, 1))[0, 0]
         return room - jnp.where(takes, get(weights, item), 0), put(taken, item, takes)
 
-    blank = jnp.zeros(2 * width, coarse.dtype)
-    start = (blank.at[:width].set(jnp.inf), blank), jnp.zeros((items, width), bool)
-    table = repeat(items, offer, start)[1]
+    least, blank = jnp.zeros(width, coarse.dtype), jnp.zeros(2 * width, coarse.dtype)
+    start = [least, least], [blank + jnp.inf, blank], jnp.zeros((items, width), bool)
+    table = repeat(items, offer, start)[2]
     return repeat(items, unwind, (capacity, jnp.zeros(items, bool)))[1]
