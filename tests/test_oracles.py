@@ -47,6 +47,7 @@ def families(rng, size):
         "ties": small,
         "offset": 2**23 + small,
         "sentinels": np.where(rng.random(shape) < 0.4, 2.0**100, small + 1),
+        "largest": np.where(small == 0, 2.0**127, small * 2.0**110),
         "magnitudes": (small + 1) * 2.0 ** rng.integers(-8, 8, shape),
         "forbidden": np.where(rng.random(shape) < 0.5, np.inf, small),
         "tiny": small * 2.0**-70,

@@ -17,7 +17,7 @@ from jaxgap._core.status import Check, status_of
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
 from jaxgap._data.featured import AbstractFeatured, numbered
 from jaxgap._data.observation import AbstractObservation, Effect, Optimum, check_cells
-from jaxgap._solvers.oracles.base import AbstractOracle
+from jaxgap._solvers.oracles.base import AbstractOracle, aligned
 from jaxgap._solvers.oracles.digits import excess
 from jaxgap._solvers.oracles.function import as_oracle
 
@@ -63,8 +63,10 @@ class Decisions(AbstractFeatured):
     def __init__(
         self, oracle: Callable[[Array], Any], features: Any, observed: Any, allowed: Any = None
     ) -> None:
-        oracle, observed = as_oracle(oracle), as_floats("observed", observed)
-        allowed, (table, self.names) = as_mask("allowed", allowed), _read_features(features)
+        oracle, align = as_oracle(oracle), Aligner()
+        table, self.names = _read_features(align, features)
+        observed = as_floats("observed", aligned(align, "observed", observed))
+        allowed = as_mask("allowed", aligned(align, "allowed", allowed))
         given = {"observed": observed, "features[..., 0]": table[..., 0], "allowed": allowed}
         shape = oracle.shape_for(**{name: x for name, x in given.items() if x is not None})
         self.features, self.remainder = jax.tree.map(
@@ -100,7 +102,7 @@ class Decisions(AbstractFeatured):
 
     def effects(self) -> tuple[Effect, ...]:
         raise ValueError(
-            "`Decisions` have no entropic model, and no path of fits. They suit `fit`, "
+            "`Decisions` have no entropic model. They suit `fit`, "
             "`transport_gap` and `relative_gap`, with epsilon=0."
         )
 
@@ -144,9 +146,8 @@ def random_decisions(one: AbstractObservation, key: Array, count: int) -> Float[
     return oracle.solve(DoubleWord(jnp.where(one.open_cells(), noise, jnp.inf)))[0]
 
 
-def _read_features(features: Any) -> tuple[Array | np.ndarray, tuple[str, ...]]:
+def _read_features(align: Aligner, features: Any) -> tuple[Array | np.ndarray, tuple[str, ...]]:
     """One table with the features along its last axis, and their names."""
-    align = Aligner()
     if not isinstance(features, Mapping):
         table = as_numbers("features", align("features", features, "cells features"))
         table = table.reshape(-1, 1) if table.ndim < 2 else table
@@ -156,7 +157,7 @@ def _read_features(features: Any) -> tuple[Array | np.ndarray, tuple[str, ...]]:
     if not isinstance(features, Mapping) or not features:
         raise ValueError("`features` is empty: give at least one.")
     named = {f"features[{key!r}]": values for key, values in features.items()}
-    columns = [as_numbers(name, align(name, x, "rows columns")) for name, x in named.items()]
+    columns = [as_numbers(name, aligned(align, name, x)) for name, x in named.items()]
     xp: Any = jnp if is_traced(columns) else np
     try:
         return xp.stack(xp.broadcast_arrays(*columns), -1), tuple(map(str, features))

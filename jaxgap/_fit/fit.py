@@ -201,6 +201,8 @@ def fit_path(
     penalties = Penalty.of(l1, ridge, task.cost, "strengths")
     if not task.is_linear:
         raise ValueError("`fit_path` needs a model that is linear in its parameters.")
+    if task.loss == "perturbed":
+        raise ValueError("`fit_path` does not take an oracle's decisions: `fit` each strength.")
     lengths = {len(strengths) for strengths in jax.tree.leaves(penalties) if strengths.ndim}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError("Give `l1`, `ridge` or both as lists of strengths, of one length.")

@@ -216,7 +216,9 @@ def _choose_loss(observed: AbstractObservation, epsilon: Array | None, loss: str
     """By default, swaps for several groups of pairs: there the entropic estimate is biased."""
     if observed.option("oracle") is not None:
         if epsilon is not None or loss not in (None, "perturbed"):
-            raise ValueError("The decisions of an oracle take only loss='perturbed' and epsilon=0.")
+            raise ValueError(
+                "An oracle's decisions suit only `fit` with epsilon=0 and its own loss."
+            )
         return "perturbed"
     if epsilon is None:
         offered = ["exact"] if observed.with_margin() is None else ["hinge", "exact"]

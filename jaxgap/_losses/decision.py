@@ -18,7 +18,7 @@ from jaxgap._core.labels import Aligner
 from jaxgap._core.programs import releasing_programs
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import replace
-from jaxgap._solvers.oracles.base import AbstractOracle, Decision, Shape, spread_to
+from jaxgap._solvers.oracles.base import AbstractOracle, Decision, Shape, aligned, spread_to
 from jaxgap._solvers.oracles.digits import excess
 from jaxgap._solvers.oracles.function import as_oracle
 
@@ -161,16 +161,16 @@ def margin_loss(
 
 def _with_costs(oracle: Any, predicted: Any, costs: Any) -> tuple:
     oracle, align = as_oracle(oracle), Aligner()
-    predicted = as_costs("predicted", align("predicted", predicted, "rows columns"))
-    costs = as_costs("costs", align("costs", costs, "rows columns"))
+    predicted = as_costs("predicted", aligned(align, "predicted", predicted))
+    costs = as_costs("costs", aligned(align, "costs", costs))
     oracle.shape_for(predicted=predicted.high, costs=costs.high)
     return oracle, predicted, costs
 
 
 def _with_observed(oracle: Any, predicted: Any, observed: Any, **size: Any) -> tuple:
     oracle, align, ((name, value),) = as_oracle(oracle), Aligner(), size.items()
-    predicted = as_costs("predicted", align("predicted", predicted, "rows columns"))
-    observed = as_floats("observed", align("observed", observed, "rows columns"))
+    predicted = as_costs("predicted", aligned(align, "predicted", predicted))
+    observed = as_floats("observed", aligned(align, "observed", observed))
     shape, value = (
         oracle.shape_for(predicted=predicted.high, observed=observed),
         as_floats(name, value),

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_costs, as_numbers
+from jaxgap._core.labels import Aligner, labels_of
 from jaxgap._core.programs import releasing_programs
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import refuse_derivatives
@@ -152,6 +153,11 @@ class AbstractOracle(eqx.Module):
 def _decide(oracle: AbstractOracle, costs: DoubleWord) -> tuple[Decision, list[Check]]:
     decision, checks = oracle.held_still().solve(costs)
     return lax.stop_gradient(nan_unless_ok(decision, status_of(checks))), checks
+
+
+def aligned(align: Aligner, name: str, values: Any) -> Any:
+    """A series lies along the cells, and a data frame has a row for each problem."""
+    return align(name, values, "cells" if len(labels_of(values)) == 1 else "problems cells")
 
 
 def spread_to(shape: Shape, words: DoubleWord) -> DoubleWord:

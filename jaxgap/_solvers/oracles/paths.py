@@ -47,7 +47,7 @@ class Paths(NamedTuple):
     arrived: Bool[Array, " count"]
 
 
-def shortest_paths(graph: Graph, _: None, trips: Trips) -> Paths:
+def shortest_paths(graph: Graph, trips: Trips) -> Paths:
     """For a batch along one axis, whose ends are rows of the graph."""
     return by_platform(partial(_in_blocks, graph), partial(_together, graph), trips)
 
@@ -85,22 +85,21 @@ class _Pass(NamedTuple):
     number: Array
     # By arc and then by lane.
     costs: DoubleWord
-    # No path that matters adds up to more than this, on the way or in the end.
-    bound: Float[Array, " lanes"]
+    unit: Float[Array, " lanes"]
     paths: Paths
     again: Bool[Array, " lanes"]
 
 
 def _solve(graph: Graph, burst: int, trips: Trips) -> Paths:
     def run(last: _Pass) -> _Pass:
-        costs, unit, finds_paths = last.costs, _unit(graph, last.bound), last.number % 2 == 0
+        costs, unit, finds_paths = last.costs, last.unit, last.number % 2 == 0
         # With each arc a unit longer, the way back cannot go round a cycle that costs nothing.
         lengths = _in_units(graph, costs, unit[None])[0]
         distances = settled(graph, lengths + finds_paths.astype(lengths.dtype), trips.source)
 
         def walk() -> tuple[Paths, Array]:
             paths, again = _walk_back(graph, burst, trips._replace(costs=costs), unit, distances)
-            # Among cycles the first bound was a guess.
+            # Among cycles the first unit was a guess, and may be too small to reach the target.
             return paths, again | (~paths.arrived & (last.number == 0) & graph.has_cycles)
 
         paths, again = cond(finds_paths, walk, lambda: (last.paths, last.again))
@@ -108,25 +107,24 @@ def _solve(graph: Graph, burst: int, trips: Trips) -> Paths:
         return while_loop(
             lambda state: state[0],
             lambda state: (jnp.array(False), _refined(graph, state[1], distances)),
-            (~finds_paths, _Pass(last.number + 1, costs, last.bound, paths, again)),
+            (~finds_paths, _Pass(last.number + 1, costs, unit, paths, again)),
         )[1]
 
     lanes, costs = len(trips.source), jax.tree.map(jnp.transpose, trips.costs)
     sampled = min(_DETOUR * graph.hops_across, graph.arcs) if graph.has_cycles else graph.arcs
-    bound = _total(costs.high[:: graph.arcs // sampled])
+    unit = _unit(graph, costs.high[:: graph.arcs // sampled])
     blank = Paths(jnp.zeros((lanes, graph.arcs), bool), jnp.zeros(lanes, bool))
-    start = _Pass(jnp.int32(0), costs, bound, blank, jnp.ones(lanes, bool))
+    start = _Pass(jnp.int32(0), costs, unit, blank, jnp.ones(lanes, bool))
     return while_loop(lambda now: now.again.any() & (now.number < _MOST_PASSES), run, start).paths
 
 
-def _total(costs: Float[Array, "arcs lanes"]) -> Float[Array, " lanes"]:
-    """Of the sizes of the finite ones."""
-    return jnp.minimum(jnp.abs(finite(costs)).sum(0), jnp.finfo(costs.dtype).max)
-
-
-def _unit(graph: Graph, bound: Array) -> Array:
-    """Negative lengths need room below `far`, from which they may be subtracted."""
-    return quantum(bound, 8 * bound.dtype.itemsize - (3 if graph.has_cycles else 4))
+def _unit(graph: Graph, costs: Float[Array, "arcs lanes"]) -> Float[Array, " lanes"]:
+    """The smallest in which all the finite ones among these costs add up to well under `far`."""
+    # Negative lengths need more room, since they may be subtracted from `far`.
+    digits = 8 * costs.dtype.itemsize - (3 if graph.has_cycles else 4)
+    sizes = jnp.abs(finite(costs))
+    total, scaled = sizes.sum(0), (sizes * 2.0**-digits).sum(0)
+    return jnp.where(total < jnp.inf, quantum(total, digits), quantum(scaled, 0))
 
 
 def _in_units(graph: Graph, costs: DoubleWord, unit: Array) -> tuple[Array, Array]:
@@ -145,8 +143,8 @@ def _in_units(graph: Graph, costs: DoubleWord, unit: Array) -> tuple[Array, Arra
 
 
 def _refined(graph: Graph, last: _Pass, potentials: Distances) -> _Pass:
-    """The next pass's costs and bound. A lane that needs none keeps its own."""
-    unit, (used, arrived) = _unit(graph, last.bound)[None], last.paths
+    """The next pass's costs and unit. A lane that needs none keeps its own."""
+    unit, (used, arrived) = last.unit[None], last.paths
     whole, rest = _in_units(graph, last.costs, unit)
     # Paths then differ by more than their extra units can add up to, so the ties were true.
     step = 1 << graph.nodes.bit_length()
@@ -154,11 +152,11 @@ def _refined(graph: Graph, last: _Pass, potentials: Distances) -> _Pass:
     blurred = last.again & arrived & ~is_round.all(0)
     slack = whole + (potentials[graph.tails] - potentials[graph.heads])
     reduced = slack.astype(unit.dtype) * unit + rest
-    bound = _total(jnp.where(used.T | (reduced < 0), reduced, 0))
+    finer = _unit(graph, jnp.where(used.T | (reduced < 0), reduced, 0))
     costs = last.costs.where(~blurred[None], 0)
     return last._replace(
         costs=costs._replace(high=jnp.where(blurred[None], reduced, costs.high)),
-        bound=jnp.where(blurred, bound, jnp.where(arrived, last.bound, _total(costs.high))),
+        unit=jnp.where(blurred, finer, jnp.where(arrived, last.unit, _unit(graph, costs.high))),
         again=blurred | (last.again & ~arrived),
     )
 
@@ -194,13 +192,16 @@ def _walk_back(
         # An arc that is all rounding is as doubtful as a tie. One that costs nothing has none.
         is_close = jnp.where(arcs == arc[None], jnp.abs(length), slack) <= _MARGIN
         is_close &= (start + slots < end) & (cost.high != 0)
-        here, hops = jnp.where(walk.going, read(tails, arc), walk.here), walk.hops + walk.going
+        here, hops = (
+            jnp.where(walk.going, read(tails, arc), walk.here),
+            walk.hops + jnp.int32(walk.going),
+        )
         return _Walk(
             here,
             walk.going & (here != source) & (hops < graph.nodes),
             walk.used.at[lanes, jnp.where(walk.going, arc, graph.arcs)].set(True, mode="drop"),
             hops,
-            walk.near_ties + (walk.going & is_close.any(0)),
+            walk.near_ties + jnp.int32(walk.going & is_close.any(0)),
         )
 
     reached = read(distances, target, lanes) < (most if graph.has_cycles else most // 2)

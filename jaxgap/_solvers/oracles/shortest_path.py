@@ -1,14 +1,13 @@
 """The public `ShortestPath`."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.batching import over_batch
 from jaxgap._core.double_word import DoubleWord
@@ -17,7 +16,7 @@ from jaxgap._core.loops import is_traced
 from jaxgap._core.status import Check, Status
 from jaxgap._solvers.oracles.base import SLACK, AbstractOracle, Decision, as_integers, within_unit
 from jaxgap._solvers.oracles.graph import Graph, graph_of
-from jaxgap._solvers.oracles.paths import Trips, shortest_paths
+from jaxgap._solvers.oracles.paths import Paths, Trips, shortest_paths
 
 _NO_NODE = "`source` is {source} and `target` is {target}, but the nodes run from 0 to {last}."
 _UNREACHABLE = (
@@ -97,8 +96,7 @@ class ShortestPath(AbstractOracle):
 
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
         graph, ends = self.graph, {"source": self.source, "target": self.target}
-        solve = partial(shortest_paths, graph)
-        paths = over_batch(solve, None, Trips(costs, *self._rows()), self.source.ndim)
+        paths = over_batch(_paths, None, (costs, self), self.source.ndim)
         outside = (jnp.minimum(*ends.values()) < 0) | (jnp.maximum(*ends.values()) >= graph.nodes)
         # The numbers of labelled nodes would mean nothing to the user.
         message = _UNREACHABLE.format(*(("", "") if graph.names else (" {target}", " {source}")))
@@ -109,18 +107,28 @@ class ShortestPath(AbstractOracle):
         ]
 
     def check_feasible(self, observed: Decision) -> list[Check]:
-        graph, flows = self.graph, jnp.moveaxis(observed, -1, 0)
-        source, target = (
-            jax.nn.one_hot(end, graph.nodes, dtype=flows.dtype, axis=0) for end in self._rows()
-        )
-        left = (source - target).at[graph.heads].add(flows).at[graph.tails].add(-flows)
+        is_kept = over_batch(_keeps_flow, None, (observed, self), self.source.ndim)
         # A driver may go round a block, but not along one arc twice.
-        feasible = within_unit(observed) & (jnp.abs(left) <= SLACK).all(0)
-        return [Check(~feasible, Status.INFEASIBLE, _NOT_A_ROUTE)]
+        return [Check(~(is_kept & within_unit(observed)), Status.INFEASIBLE, _NOT_A_ROUTE)]
 
-    def _rows(self) -> list[Array]:
-        rows = jnp.asarray(self.graph.rows)
-        return [jnp.take(rows, end, mode="clip") for end in (self.source, self.target)]
+
+def _rows(route: ShortestPath) -> list[Array]:
+    rows = jnp.asarray(route.graph.rows)
+    return [jnp.take(rows, end, mode="clip") for end in (route.source, route.target)]
+
+
+def _paths(_: None, batch: tuple[DoubleWord, ShortestPath]) -> Paths:
+    costs, route = batch
+    return shortest_paths(route.graph, Trips(costs, *_rows(route)))
+
+
+def _keeps_flow(_: None, batch: tuple[Decision, ShortestPath]) -> Bool[Array, " count"]:
+    flows, route = batch[0].T, batch[1]
+    source, target = (
+        jax.nn.one_hot(end, route.graph.nodes, dtype=flows.dtype, axis=0) for end in _rows(route)
+    )
+    left = (source - target).at[route.graph.heads].add(flows).at[route.graph.tails].add(-flows)
+    return (jnp.abs(left) <= SLACK).all(0)
 
 
 def _as_nodes(name: str, nodes: Any, graph: Graph) -> Array | np.ndarray:

@@ -1,6 +1,6 @@
 """The k cheapest items."""
 
-import math
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
+from jaxgap._core.batching import over_batch
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import is_traced
 from jaxgap._core.numerics import finite
@@ -44,22 +45,25 @@ class TopK(AbstractOracle):
         return (0,)
 
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
-        shape, k = costs.high.shape, self.k.reshape(-1, 1)
-        count, most = math.prod(shape[:-1]), min(self.most or shape[-1], shape[-1])
-        keys = costs.high.reshape(count, -1)
-        if costs.low is not None and most:
-            # Measured from the dearest that is taken, close costs have room for their low digits.
-            edge = jnp.take_along_axis(-lax.top_k(-keys, most)[0], (k - 1).clip(0, most - 1), 1)
-            keys = (keys - finite(edge)) + costs.low.reshape(keys.shape)
-        # `top_k` tells -0 from 0.
-        items = lax.top_k(jnp.where(keys == 0, 0, -keys), most)[1]
-        taken = (lax.broadcasted_iota("int32", items.shape, 1) < k).astype(keys.dtype)
-        decision = jnp.put_along_axis(jnp.zeros_like(keys), items, taken, 1, inplace=False)
+        most = min(self.most or costs.high.shape[-1], costs.high.shape[-1])
+        decision = over_batch(partial(_cheapest, most), None, (costs, self.k), self.k.ndim)
         offered = (costs.high < jnp.inf).sum(-1, dtype="int32")
         failed, details = (self.k < 0) | (self.k > offered), {"k": self.k, "offered": offered}
-        return decision.reshape(shape), [Check(failed, Status.INFEASIBLE, _TOO_FEW, details)]
+        return decision, [Check(failed, Status.INFEASIBLE, _TOO_FEW, details)]
 
     def check_feasible(self, observed: Decision) -> list[Check]:
         total, k = observed.sum(-1), self.k.astype(observed.dtype)
         feasible = within_unit(observed) & (jnp.abs(total - k) <= SLACK * (1 + jnp.sqrt(k)))
         return [Check(~feasible, Status.INFEASIBLE, _NOT_K, {"k": self.k, "total": total})]
+
+
+def _cheapest(most: int, _: None, batch: tuple[DoubleWord, Int32[Array, " count"]]) -> Decision:
+    (keys, low), k = batch[0], batch[1][:, None]
+    if low is not None and most:
+        # Measured from the dearest that is taken, close costs have room for their low digits.
+        edge = jnp.take_along_axis(-lax.top_k(-keys, most)[0], (k - 1).clip(0, most - 1), 1)
+        keys = (keys - finite(edge)) + low
+    # `top_k` tells -0 from 0.
+    items = lax.top_k(jnp.where(keys == 0, 0, -keys), most)[1]
+    taken = (lax.broadcasted_iota("int32", items.shape, 1) < k).astype(keys.dtype)
+    return jnp.put_along_axis(jnp.zeros_like(keys), items, taken, 1, inplace=False)
