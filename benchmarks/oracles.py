@@ -3,7 +3,9 @@
 Run `python -m benchmarks.oracles`. Every problem has its own costs and its own two ends.
 """
 
+import operator
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -69,12 +71,14 @@ def scipy_paths(tails, heads):
 
 def paths(rng):
     town, city = roads(10_000, rng), roads(100_000, rng)
+    jitted = jax.jit(lambda route, costs: route(costs))
     cases = [
         ("5 x 5 grid, one-way", grid(5), (32, 1024)),
         ("12 x 12 grid, two-way", grid(12, True), (32, 1024)),
-        ("Roads, 10,000 nodes", town, (1, 32, 128, 512)),
-        ("100 x 100 grid, two-way", grid(100, True), (128,)),
-        ("Roads, 100,000 nodes", city, (128,)),
+        ("Roads, 10,000 nodes", town, (1, 32, 128, 1024)),
+        ("The same under `jit`", town, (1024,)),
+        ("100 x 100 grid, two-way", grid(100, True), (192,)),
+        ("Roads, 100,000 nodes", city, (96,)),
     ]
     for name, (tails, heads, lengths), counts in cases:
         loop, last = scipy_paths(tails, heads), heads.max()
@@ -82,11 +86,12 @@ def paths(rng):
             costs = np.float32(lengths * rng.uniform(0.5, 1.5, (count, len(tails))))
             ends = rng.integers(last + 1, size=(2, count))
             ends = np.array([[0], [last]]).repeat(count, 1) if "one-way" in name else ends
-            first, route = time_once(lambda: jg.ShortestPath(tails, heads, *ends))  # noqa: B023
-            first += time_once(lambda: route(costs))[0]  # noqa: B023
-            ours, found = time_best(lambda: route(costs))  # noqa: B023
+            first, route = time_once(partial(jg.ShortestPath, tails, heads, *ends))
+            call = partial(jitted if "jit" in name else operator.call, route, costs)
+            first += time_once(call)[0]
+            ours, found = time_best(call)
             some = costs[:LOOPED], *ends[:, :LOOPED]
-            theirs, expected = time_best(lambda: loop(*some))  # noqa: B023
+            theirs, expected = time_best(partial(loop, *some))
             paid = [(np.float64(z[:LOOPED]) * some[0]).sum(1) for z in (found, expected)]
             np.testing.assert_allclose(*paid, rtol=1e-6)
             ours, theirs = ours / count, theirs / len(expected)
@@ -97,8 +102,8 @@ def knapsacks(rng):
     for items, capacity, count in (16, 50, 1024), (32, 2000, 1024), (320, 20_000, 32):
         weights = rng.integers(1, 8 * capacity // items, items)
         costs = np.float32(-weights * rng.uniform(0.5, 1.5, (count, items)))
-        first = time_once(lambda: jg.Knapsack(weights, capacity)(costs))[0]  # noqa: B023
-        ours, found = time_best(lambda: jg.Knapsack(weights, capacity)(costs))  # noqa: B023
+        call = partial(jg.Knapsack(weights, capacity), costs)
+        first, (ours, found) = time_once(call)[0], time_best(call)
         options = {
             "integrality": np.ones(items),
             "bounds": Bounds(0, 1),
@@ -133,7 +138,7 @@ def callbacks(rng):
         costs = jnp.asarray(rng.random((count, 120)), "float32")
         both = jg.host_solver(solve, np.zeros(120), **options), one_by_one(solve)
         calls = [jax.jit(jax.vmap(one)) for one in both]
-        (ours, found), (theirs, expected) = (time_best(lambda: f(costs)) for f in calls)  # noqa: B023
+        (ours, found), (theirs, expected) = (time_best(partial(f, costs)) for f in calls)
         np.testing.assert_array_equal(found, expected)
         yield name, count, 1e6 * ours / count, 1e6 * theirs / count, theirs / ours
 

@@ -97,7 +97,7 @@ def test_wide_costs_keep_their_digits(has_cycles):
 @thorough
 @pytest.mark.accelerator
 def test_roads_match_dijkstra():
-    """Large enough for shortcuts, and for several blocks."""
+    """Large enough for shortcuts, and for blocks in threads."""
     rng = np.random.default_rng(0)
     tails, heads, lengths = roads(400, rng)
     kept = rng.random(len(tails)) < 0.97  # Some are one-way.
@@ -124,6 +124,12 @@ def test_roads_match_dijkstra():
         np.testing.assert_allclose(paid, (expected * least).sum(1)[reached], rtol=1e-7)
         assert all(np.bincount(more[1], marks).max() <= 1 for marks in found[reached])
         assert not route.check_feasible(found)[0].failed[reached].any()
+    np.testing.assert_array_equal(
+        jax.jit(lambda c: route(c, throw=False))(np.float32(costs)), found
+    )
+    costs[195, 0] = -1
+    with pytest.raises(jg.SolveError, match=r"negative .* the first is \[195\]"):
+        route(np.float32(costs))
 
 
 def test_path_errors_name_their_cause():

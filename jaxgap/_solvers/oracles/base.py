@@ -17,6 +17,7 @@ from jaxgap._core.labels import Aligner, labels_of
 from jaxgap._core.programs import releasing_programs
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import refuse_derivatives
+from jaxgap._solvers.oracles.threads import in_threads, is_on_host
 
 Shape = tuple[int, ...]
 Decision = Float[Array, "*batch cells"]
@@ -42,6 +43,7 @@ class AbstractOracle(eqx.Module):
     # How many trailing axes the costs of one problem have.
     ndim: ClassVar[int] = 1
 
+    @releasing_programs
     def __call__(self, costs: Any, *, throw: bool = True) -> Decision:
         """The decision of least cost, as floats in the shape of `costs`. Its derivative is zero.
 
@@ -53,7 +55,14 @@ class AbstractOracle(eqx.Module):
         Raises:
             SolveError: If a cost is NaN or of a sign that is not allowed, or nothing is feasible.
         """
-        decision, checks = _decide(self, as_costs("costs", costs))
+        costs = as_numbers("costs", costs)
+        if (size := self.block_size()) and is_on_host(self, costs):
+            shape = self.shape_for(costs=costs)
+            batch = shape[: -self.ndim]
+            problems = self.spread(batch), np.broadcast_to(costs, shape)
+            decision, checks = in_threads(_read_and_decide, *problems, batch, size)
+        else:
+            decision, checks = _read_and_decide(self, costs)
         return raise_on_failure(decision, checks) if throw else decision
 
     @abc.abstractmethod
@@ -67,6 +76,10 @@ class AbstractOracle(eqx.Module):
     def sizes(self) -> tuple[int | None, ...]:
         """Those of one problem's costs, or None where any will do."""
         return (None,) * self.ndim
+
+    def block_size(self) -> int:
+        """How many problems are worth a core of their own in an eager call. Zero for no number."""
+        return 0
 
     def needs_non_negative(self) -> bool:
         return False
@@ -148,11 +161,14 @@ class AbstractOracle(eqx.Module):
         return refuse_derivatives(self, _NO_DERIVATIVE)
 
 
-@releasing_programs
 @jax.jit
 def _decide(oracle: AbstractOracle, costs: DoubleWord) -> tuple[Decision, list[Check]]:
     decision, checks = oracle.held_still().solve(costs)
     return lax.stop_gradient(nan_unless_ok(decision, status_of(checks))), checks
+
+
+def _read_and_decide(oracle: AbstractOracle, costs: Any) -> tuple[Decision, list[Check]]:
+    return _decide(oracle, as_costs("costs", costs))
 
 
 def aligned(align: Aligner, name: str, values: Any) -> Any:

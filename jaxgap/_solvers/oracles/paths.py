@@ -13,7 +13,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._core.batching import in_pieces
-from jaxgap._core.buckets import count_cores
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.loops import cond, in_bursts, repeat, while_loop
 from jaxgap._core.numerics import finite
@@ -24,8 +23,6 @@ from jaxgap._solvers.oracles.graph import Graph
 
 # A CPU takes so many problems side by side, unless their costs would be more than the second.
 _LANES, _MOST_COSTS = 96, 2**26
-# With so many costs in a batch, a second core repays its compilation within a few calls.
-_WORTH_TWO_CORES = 2**21
 # A solve names about this many arrays as large as its costs.
 _COPIES = 6
 # The first pass looks for paths that cost as much as this many average arcs for each hop across.
@@ -53,27 +50,21 @@ def shortest_paths(graph: Graph, trips: Trips) -> Paths:
 
 
 def _in_blocks(graph: Graph, trips: Trips) -> Paths:
-    count, solve = len(trips.source), jax.jit(partial(_solve, graph, 1))
+    count, solve = len(trips.source), partial(_solve, graph, 1)
     # Narrower blocks are no quicker, since they are not vectorised.
     blocks = max(count // _LANES, -(-count * graph.arcs // _MOST_COSTS), 1)
     if blocks == 1:
         return solve(trips)
-    # XLA runs independent loops on separate cores, but compiles each apart.
-    abreast = 2 if count * graph.arcs >= _WORTH_TWO_CORES and count_cores() > 1 else 1
-    rounds = -(-blocks // abreast)
-    size = -(-count // (rounds * abreast))
+    size = -(-count // blocks)
 
-    def fill(number: Array, found: Paths) -> Paths:
-        for block in range(abreast):
-            # The last is moved back to fit, and so solves a few problems again.
-            start = (number * abreast + block) * size
-            take = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-            put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            found = jax.tree.map(put, found, solve(jax.tree.map(take, trips)))
-        return found
+    def fill(block: Array, found: Paths) -> Paths:
+        # The last is moved back to fit, and so solves a few problems again.
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, block * size, size), trips)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=block * size, axis=0)
+        return jax.tree.map(put, found, solve(part))
 
     blank = Paths(jnp.zeros((count, graph.arcs), bool), jnp.zeros(count, bool))
-    return repeat(rounds, fill, blank)
+    return repeat(-(-count // size), fill, blank)
 
 
 def _together(graph: Graph, trips: Trips) -> Paths:

@@ -18,6 +18,9 @@ from jaxgap._solvers.oracles.base import SLACK, AbstractOracle, Decision, as_int
 from jaxgap._solvers.oracles.graph import Graph, graph_of
 from jaxgap._solvers.oracles.paths import Paths, Trips, shortest_paths
 
+# From so many arcs, a block of so many problems takes far longer than handing it to a thread.
+_MANY_ARCS, _BLOCK = 2000, 48
+
 _NO_NODE = "`source` is {source} and `target` is {target}, but the nodes run from 0 to {last}."
 _UNREACHABLE = (
     "The target{} is unreachable from the source{}: no path of finite cost leads there. Arcs are "
@@ -90,6 +93,9 @@ class ShortestPath(AbstractOracle):
 
     def sizes(self) -> tuple[int | None, ...]:
         return (self.graph.arcs,)
+
+    def block_size(self) -> int:
+        return _BLOCK if self.graph.arcs >= _MANY_ARCS else 0
 
     def needs_non_negative(self) -> bool:
         return self.graph.has_cycles

@@ -1,0 +1,50 @@
+"""Share an eager call's problems among the cores, since XLA runs a loop on one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxgap._core.buckets import count_cores, on_all_cores
+from jaxgap._core.inputs import working_dtype
+from jaxgap._core.loops import is_traced, is_transformed
+from jaxgap._core.status import Check
+
+# JAX takes over a host array without a copy if it begins at a multiple of this many bytes.
+_ALIGNMENT = 64
+
+
+def is_on_host(*trees: Any) -> bool:
+    if is_transformed() or is_traced(trees) or jax.default_backend() != "cpu":
+        return False
+    arrays = (x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array))
+    return count_cores() > 1 and all(len(x.devices()) == 1 for x in arrays)
+
+
+def in_threads(
+    decide: Callable, oracle: Any, costs: np.ndarray, batch: tuple[int, ...], size: int
+) -> tuple[Array, list[Check]]:
+    """`decide(oracle, costs)` by blocks of one `size`, which share a program and its memory."""
+    if (count := math.prod(batch)) <= size:
+        return decide(oracle, costs)
+    whole, is_wide = (oracle, costs), jax.config.read("jax_enable_x64")
+    flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), whole)
+    space = np.empty(costs.size + _ALIGNMENT, working_dtype(costs))
+    space = space[-space.ctypes.data % _ALIGNMENT // space.itemsize :][: costs.size]
+    decisions = space.reshape(flat[1].shape)
+
+    def solve(start: int) -> list[Check]:
+        # The last block is moved back to fit, and so solves a few problems again.
+        again = max(start + size - count, 0)
+        block = jax.tree.map(lambda x: x[start - again : start + size], flat)
+        with jax.enable_x64(is_wide):
+            found, checks = jax.device_get(decide(*block))
+        decisions[start : start + size] = found[again:]
+        return jax.tree.map(lambda x: np.broadcast_to(x, size)[again:], checks)
+
+    checks = on_all_cores(solve, range(0, count, size))
+    checks = jax.tree.map(lambda *parts: np.concatenate(parts).reshape(batch), *checks)
+    return jax.device_put(space.reshape(costs.shape), may_alias=True), checks
