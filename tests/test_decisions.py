@@ -12,6 +12,7 @@ from scipy.stats import norm
 
 import jaxgap as jg
 from benchmarks.oracles import grid, roads
+from jaxgap._fit import decision_fit
 from tests.test_oracles import simple_paths
 
 thorough = pytest.mark.thorough
@@ -91,6 +92,7 @@ def test_hard_costs():
     for offset in np.float32(2**23), 2.0**40:
         costs = small.astype(type(offset)) + offset
         assert jg.regret(pair, costs[::-1], costs) == 0 and jg.regret(pair, -costs, costs) == 5
+        assert jg.regret(pair, costs[[1, 2, 0, 3]], costs) == 1
     assert jg.spo_plus_loss(pair, 2.0**40 + np.zeros(4), 2.0**40 + small) == 5
     assert jg.regret(pair, [0, 1, 2, 3], [np.inf, 5, 1, 2]) == 3
     assert jg.spo_plus_loss(pair, [0, 0, 0, 0], [np.inf, 5, 1, 2]) == 4
@@ -180,7 +182,8 @@ def test_a_linear_model_trains_from_zero_on_two_way_roads(name):
 
 
 @thorough
-def test_fit_finds_the_cost_of_two_way_roads():
+def test_fit_finds_the_cost_of_two_way_roads(monkeypatch):
+    monkeypatch.setattr(decision_fit, "_SOLVES", 400)  # Unoptimised code is slow.
     rng = np.random.default_rng(0)
     tails, heads, lengths = roads(60, rng)
     is_fast, lights = rng.random((2, len(tails))) < 0.3

@@ -120,7 +120,7 @@ def perturbed_loss(
     """
     if not isinstance(samples, Integral) or samples < 1:
         raise ValueError(f"`samples` must be a positive Python integer, not {samples!r}.")
-    arguments = _with_observed(oracle, predicted, observed, sigma=sigma)
+    arguments = _with_observed(oracle, predicted, observed, "sigma", sigma)
     return _deliver(_perturbed, throw, *arguments, key, int(samples))
 
 
@@ -156,7 +156,7 @@ def margin_loss(
         >>> jg.margin_loss(jg.TopK(1), [[0, 0], [0, 2]], [1, 0]).tolist()
         [2.0, 0.0]
     """
-    return _deliver(_margin, throw, *_with_observed(oracle, predicted, observed, margin=margin))
+    return _deliver(_margin, throw, *_with_observed(oracle, predicted, observed, "margin", margin))
 
 
 def _with_costs(oracle: Any, predicted: Any, costs: Any) -> tuple:
@@ -167,14 +167,11 @@ def _with_costs(oracle: Any, predicted: Any, costs: Any) -> tuple:
     return oracle, predicted, costs
 
 
-def _with_observed(oracle: Any, predicted: Any, observed: Any, **size: Any) -> tuple:
-    oracle, align, ((name, value),) = as_oracle(oracle), Aligner(), size.items()
+def _with_observed(oracle: Any, predicted: Any, observed: Any, name: str, value: Any) -> tuple:
+    oracle, align, value = as_oracle(oracle), Aligner(), as_floats(name, value)
     predicted = as_costs("predicted", aligned(align, "predicted", predicted))
     observed = as_floats("observed", aligned(align, "observed", observed))
-    shape, value = (
-        oracle.shape_for(predicted=predicted.high, observed=observed),
-        as_floats(name, value),
-    )
+    shape = oracle.shape_for(predicted=predicted.high, observed=observed)
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
     if value.ndim > len(shape) or any(own not in (1, full) for own, full in pairs):
         raise ValueError(f"`{name}` has shape {value.shape}, which does not broadcast to {shape}.")
@@ -197,7 +194,7 @@ def _spo_plus(oracle: AbstractOracle, predicted: DoubleWord, costs: DoubleWord) 
         return excess(moved, found[0], oracle.with_negatives(moved, found[1]), oracle.cell_axes)
 
     gaps, failures = _solved(oracle, _stack(costs, oracle.clipped(moved)), gap)
-    return _checked(gaps, [*checks, *failures, _check_finite(gaps)])
+    return _checked(gaps, checks + failures)
 
 
 @jax.jit
@@ -207,9 +204,9 @@ def _regret(oracle: AbstractOracle, predicted: DoubleWord, costs: DoubleWord) ->
     gaps, failures = _solved(
         oracle,
         _stack(costs, offered),
-        lambda found: excess(costs, found[1], found[0], oracle.cell_axes),
+        lambda found: excess(costs, found[1], found[0], oracle.cell_axes, roundings=0),
     )
-    return _checked(gaps, [*checks, *failures, _check_finite(gaps)])
+    return _checked(gaps, checks + failures)
 
 
 @jax.jit(static_argnums=5)
@@ -223,7 +220,7 @@ def _perturbed(
 ) -> Losses:
     shape = oracle.shape_for(predicted=predicted.high, observed=observed)
     noise = opposite_draws(key, samples, shape, predicted.high.dtype)
-    checks = _check_inputs(oracle, predicted, observed, sigma=sigma)
+    checks = _check_inputs(oracle, predicted, observed, "sigma", sigma)
     gaps, failures = shifted_gaps(oracle, predicted, observed, noise * _like(noise, sigma))
     return _checked(gaps, checks + failures)
 
@@ -234,7 +231,7 @@ def _margin(
 ) -> Losses:
     shape = oracle.shape_for(predicted=predicted.high, observed=observed)
     signs = jnp.where(jnp.broadcast_to(observed > 0, shape), 1, -1).astype(predicted.high.dtype)
-    checks = _check_inputs(oracle, predicted, observed, margin=margin)
+    checks = _check_inputs(oracle, predicted, observed, "margin", margin)
     gaps, failures = shifted_gaps(oracle, predicted, observed, (signs * _like(signs, margin))[None])
     return _checked(gaps, checks + failures)
 
@@ -261,7 +258,7 @@ def shifted_gaps(
         return jnp.where(gaps.min(0) < 0, gaps.min(0), gaps.mean(0))
 
     gaps, checks = _solved(oracle, oracle.clipped(costs), mean_gap)
-    return gaps, [*checks, _check_finite(gaps)]
+    return gaps, checks
 
 
 def _solved(
@@ -293,12 +290,9 @@ def _lined_up(
 
 
 def _check_inputs(
-    oracle: AbstractOracle, predicted: DoubleWord, observed: Decision, **size: Array
+    oracle: AbstractOracle, predicted: DoubleWord, observed: Decision, name: str, value: Array
 ) -> list[Check]:
-    shape, ((name, value),) = (
-        oracle.shape_for(predicted=predicted.high, observed=observed),
-        size.items(),
-    )
+    shape = oracle.shape_for(predicted=predicted.high, observed=observed)
     is_valid = jnp.broadcast_to((value >= 0) & (value < jnp.inf), shape).all(oracle.cell_axes)
     own = oracle.shape_for(observed=observed)
     return [
@@ -308,12 +302,12 @@ def _check_inputs(
     ]
 
 
-def _check_finite(gaps: Array) -> Check:
-    return Check(~jnp.isfinite(gaps), Status.INVALID_INPUT, _NOT_FINITE)
-
-
 def _checked(gaps: Array, checks: list[Check]) -> Losses:
-    checks = [*checks, Check(gaps < 0, Status.INFEASIBLE, _NEGATIVE, {"lead": -gaps})]
+    checks = [
+        *checks,
+        Check(~jnp.isfinite(gaps), Status.INVALID_INPUT, _NOT_FINITE),
+        Check(gaps < 0, Status.INFEASIBLE, _NEGATIVE, {"lead": -gaps}),
+    ]
     checks = [replace(one, failed=jnp.broadcast_to(one.failed, gaps.shape)) for one in checks]
     return nan_unless_ok(gaps, status_of(checks)), checks
 

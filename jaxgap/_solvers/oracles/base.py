@@ -78,7 +78,7 @@ class AbstractOracle(eqx.Module):
         return (None,) * self.ndim
 
     def block_size(self) -> int:
-        """How many problems are worth a core of their own in an eager call. Zero for no number."""
+        """How many problems an eager call hands a thread at a time. Zero uses no threads."""
         return 0
 
     def needs_non_negative(self) -> bool:
@@ -127,8 +127,7 @@ class AbstractOracle(eqx.Module):
 
     def _least(self, costs: Array) -> Float[Array, "*batch"]:
         """Each problem's least cost, with NaN as -inf."""
-        # `min` may pass over NaN, and marking each one would take a copy of the costs.
-        has_nan = jnp.isnan(costs.sum(self.cell_axes))
+        has_nan = jnp.isnan(costs).any(self.cell_axes)  # `min` may pass over it.
         return jnp.where(has_nan, -jnp.inf, costs.min(self.cell_axes, initial=jnp.inf))
 
     def solve(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:

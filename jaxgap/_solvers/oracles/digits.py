@@ -25,9 +25,9 @@ def split(values: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
 
 
 def excess(
-    costs: DoubleWord, observed: Array, best: Array, axes: tuple[int, ...]
+    costs: DoubleWord, observed: Array, best: Array, axes: tuple[int, ...], roundings: float = 0.5
 ) -> Float[Array, "*batch"]:
-    """How much more `observed` costs than `best`: zero, with no slope, if that is only rounding.
+    """How much more `observed` costs than `best`: zero, with no slope, if that is only `roundings`.
 
     It is negative only if `observed` is clearly the cheaper.
     """
@@ -38,6 +38,6 @@ def excess(
     gap = coarse.sum(axes) + (fine if costs.low is None else fine + surplus * costs.low).sum(axes)
     # The costs were rounded before they came. The solver also rounds what both decisions pay.
     size = jnp.abs(terms).sum(axes)
-    rounding = eps * size * (1 if costs.low is None else 4 * eps * terms.shape[-1])
+    rounding = roundings * eps * size * (1 if costs.low is None else 8 * eps * terms.shape[-1])
     doubt = jnp.sqrt(eps) * (size + jnp.abs(best * costs.high).sum(axes))
     return win_ties(gap, jnp.where(gap < 0, doubt, rounding))

@@ -35,10 +35,8 @@ class Graph:
         # The arcs into row r are `incoming[first[r] : first[r + 1]]`.
         self.incoming = np.argsort(self.heads, kind="stable").astype("int32")
         counts = np.bincount(self.heads, minlength=self.nodes)
-        self.first, self.most_incoming = (
-            np.r_[0, counts.cumsum()].astype("int32"),
-            int(counts.max()),
-        )
+        self.first = np.r_[0, counts.cumsum()].astype("int32")
+        self.most_incoming = int(counts.max())
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -92,7 +90,7 @@ def graph_of(tails: Any, heads: Any) -> Graph:
             "for each arc, and there must be an arc."
         )
     ends = np.concatenate([tails, heads])
-    if any(map(np.any, (ends != ends, ends.dtype == object and np.equal(ends, None)))):  # pyright: ignore[reportArgumentType, reportCallIssue]
+    if (ends != ends).any() or (ends.dtype == object and None in ends.tolist()):
         raise ValueError("`tails` or `heads` has a missing value.")
     most = max(_NUMBERS_AN_ARC * len(tails), _FEW_NUMBERS)
     if ends.dtype.kind in "iuf" and ((ends >= 0) & (ends < most) & (ends % 1 == 0)).all():

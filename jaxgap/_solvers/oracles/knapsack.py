@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,6 +24,7 @@ from jaxgap._solvers.oracles.digits import split
 MOST_CELLS, MOST_CAPACITY = 2**30, 2**24
 # What the table holds where a transform hides the capacity.
 _USUAL_CAPACITY = 4095
+_HUGE, _SHRINK = 2.0**120, 2.0**-32
 
 _COARSER = " Give the weights and the capacity in a unit that makes them small whole numbers."
 _NEGATIVE = "`weights` and `capacity` must not be negative."
@@ -90,6 +92,9 @@ class Knapsack(AbstractOracle):
         weights, capacity, limit = self.weights, self.capacity, self.width - 1
         fits = weights <= capacity[..., None]
         gains = costs.where(fits & (costs.high < 0), 0)
+        # A power of two changes no choice, and keeps the sums of huge values finite.
+        scale = jnp.where(gains.high.sum(-1, keepdims=True) < -_HUGE, _SHRINK, 1)
+        gains = jax.tree.map(lambda part: part * scale.astype(part.dtype), gains)
         coarse, fine = split(gains.high, (-1,))
         problems = coarse, fine + gains.remainder, weights.clip(0, limit), capacity.clip(0, limit)
         taken = map_problems(partial(_pack, self.width), problems, capacity.ndim)
