@@ -129,7 +129,7 @@ USES = {
     "spo_plus_loss": Use(
         lambda d: jg.spo_plus_loss(_route(), _arcs(d)[::-1], _arcs(d), **QUIET), 200
     ),
-    "regret": Use(lambda d: jg.regret(jg.AssignmentOracle(), -d["cost"], d["cost"], **QUIET), 200),
+    "regret": Use(lambda d: jg.regret(jg.TopK(5), d["a"], d["b"], **QUIET), 0),
     "perturbed_loss": Use(
         lambda d: jg.perturbed_loss(jg.TopK(5), d["a"], _chosen(d), jax.random.key(0), **QUIET), 0
     ),

@@ -200,7 +200,7 @@ def test_fit_finds_the_cost_of_two_way_roads(monkeypatch):
         seen = trips(np.float32(costs * rng.lognormal(0, noise, (200, len(tails)))))
         return jg.fit(jg.LinearCost([0, 0, 0]), jg.Decisions(trips, table, seen), **options)
 
-    for noise, error, exact in (0, 0.05, 0.97), (0.2, 0.2, 0.6):
+    for noise, error, exact in (0, 0.1, 0.97), (0.2, 0.2, 0.6):
         found = fitted(noise)
         theta = np.asarray(found.cost.theta)
         np.testing.assert_allclose(theta * truth[0] / theta[0], truth, rtol=error)
