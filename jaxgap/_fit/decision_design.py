@@ -60,11 +60,9 @@ def design_for_decisions(task: Task, rivals: Float[Array, "g k *cells"]) -> Deci
     is_free = task.bounds is None and cost.cone == "free"
     scale = reciprocal(typical * jnp.where(is_still, 1, spread))
     whitening, (lower, upper) = Whitening(scale, root if is_free else None), task.limits()
-    zeros, ends = (
-        jnp.zeros_like(scale),
-        (end / jnp.where(scale > 0, scale, 1) for end in (lower, upper)),
-    )
-    region = Region(*ends, zeros, zeros[0])
+    low, high = (end / jnp.where(scale > 0, scale, 1) for end in (lower, upper))
+    zeros = jnp.zeros_like(scale)
+    region = Region(low, high, zeros, zeros[0])
     design = Design(whitening, spread * typical, gram.unidentified(), gram, zeros[0], zeros)
     coordinates = LinearCoordinates(
         zeros[0] + 1, cost, design, whitening, region, jnp.array(True), lower, upper
