@@ -142,7 +142,7 @@ def trainings(oracle, x, costs, make_model, sign):
 
 def fits():
     """Drivers who misjudge each road by a log-normal factor. New trips are judged without it."""
-    for nodes, trips, noise in (300, 30, 0.3), (300, 300, 0), (300, 300, 0.3), (10_000, 200, 0.3):
+    for nodes, trips, noise in (300, 30, 0.3), (300, 300, 0), (300, 300, 0.3):
         rng = np.random.default_rng(0)
         tails, heads, lengths = roads(nodes, rng)
         kinds = np.tile(rng.integers(4, size=len(tails) // 2), 2)
