@@ -1,17 +1,10 @@
-"""Pad host data to a few sizes, so that many shapes share a program, and run on every core."""
+"""Pad host data to a few sizes, so that many shapes share a program."""
 
-import functools
 import math
-import os
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 # JAX reads a host array in place only if it begins at a multiple of this many bytes.
 _ALIGNMENT = 64
@@ -64,19 +57,3 @@ def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if size <= _KEPT_BYTES:
             _local.space = space
     return np.ndarray(shape, dtype, space)
-
-
-@functools.cache
-def count_cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count_cores(), "jaxgap")
-
-
-def on_all_cores(run: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-    """JAX's thread-local settings do not reach `run`."""
-    return list(pool().map(run, jobs) if len(jobs) > 1 < count_cores() else map(run, jobs))

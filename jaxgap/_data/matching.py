@@ -148,10 +148,8 @@ class Matching(AbstractObservation):
         return pairs_among(self.allowed, *self._real())
 
     def _with_border(self, made: Array) -> Float[Array, "*cells"]:
-        cells, dtype = self._pairs().cells, jnp.result_type(self.x, self.y)
-        made = made.astype(dtype)
-        rows, columns = (own - cells.total(side, made) for side, own in enumerate(self._real()))
-        return cells.bordered(made, rows, columns, made.sum())
+        parts = (part.astype(jnp.result_type(self.x, self.y)) for part in (made, *self._real()))
+        return self._pairs().cells.with_remainders(*parts)
 
     def amounts(self) -> Float[Array, "*cells"]:
         return self._with_border(self.observed_pairs()[1])

@@ -25,11 +25,11 @@ from jaxgap._solvers.prices import (
     Prices,
     Unmatched,
     bordered,
-    bordered_plan,
     check_shapes,
     read_prices,
 )
 from jaxgap._solvers.refinement import Shift
+from jaxgap._solvers.transport.cells import Table
 
 # Targets are often normalised in float32, whatever the precision that they arrive in.
 _SUM_TOLERANCE = 1e-4
@@ -183,7 +183,7 @@ def _partial_loss(
     name: str, scores: Array, observed: Array, prices: Prices | None
 ) -> tuple[Array, list[Check]]:
     """The loss of a matching that leaves some out is that of its bordered table."""
-    (n, m), seen = scores.shape, bordered_plan(observed, 1, 1)
+    (n, m), seen = scores.shape, Table(observed.shape).with_remainders(observed, 1, 1)
     border = bordered(jnp.zeros_like(scores), 1, 1) > 0
     seen -= lax.stop_gradient(jnp.where(border & (jnp.abs(seen) <= _SUM_TOLERANCE), seen, 0))
     if prices is None:

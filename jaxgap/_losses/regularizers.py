@@ -19,7 +19,8 @@ from jaxgap._core.ties import settle, win_ties, without_sentinels
 from jaxgap._solvers.assignment.match import match
 from jaxgap._solvers.assignment.partial import match_partly
 from jaxgap._solvers.layouts.grid import Grid
-from jaxgap._solvers.prices import Prices, bordered_plan
+from jaxgap._solvers.prices import Prices
+from jaxgap._solvers.transport.cells import Table
 
 
 class Regularizer(eqx.Module):
@@ -112,7 +113,7 @@ def _best_matching(scores: Scores) -> Float[Array, "n m"]:
     else:
         found = match(DoubleWord(cost))
     pairs = jax.nn.one_hot(found.columns, found.column_duals.size, dtype=cost.dtype)
-    best = bordered_plan(pairs, 1, 1) if scores.bordered else pairs
+    best = Table(pairs.shape).with_remainders(pairs, 1, 1) if scores.bordered else pairs
     return jnp.where(found.status == Status.OK, best, jnp.nan)
 
 

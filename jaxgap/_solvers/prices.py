@@ -111,8 +111,3 @@ def bordered(
         for part, size in ((rows, n), (columns, m), (corner, 1))
     )
     return jnp.block([[table, right[:, None]], [below[None], last[None]]])
-
-
-def bordered_plan(plan: Float[Array, "n m"], a: ArrayLike, b: ArrayLike) -> Float[Array, "n+1 m+1"]:
-    """A partial plan between the masses `a` and `b`, with what it leaves in its border."""
-    return bordered(plan, a - plan.sum(1), b - plan.sum(0), plan.sum())

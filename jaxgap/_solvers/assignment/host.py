@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from jaxgap._core.buckets import NARROW, bucket, count_cores, on_all_cores, scratch
+from jaxgap._core.buckets import NARROW, bucket, scratch
+from jaxgap._core.cores import count_cores, on_all_cores
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.status import Status
 from jaxgap._solvers.assignment.match import match_padded

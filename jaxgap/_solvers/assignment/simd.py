@@ -30,6 +30,8 @@ def as_one_function(function: Callable, *args: Any) -> Any:
     `function` may hold no sort, scatter or matrix product, nor a reduction longer than `LANES`, nor
     a vector operation so long that XLA would share it between threads.
     """
+    if jax.__version_info__ < (0, 12):  # It aborts if XLA moves a constant argument inside.
+        args = lax.optimization_barrier(args)
     (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*args))
     marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
     return structure.unflatten([marked, *rest])

@@ -11,13 +11,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxgap._core.cores import may_share
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_costs, as_numbers
 from jaxgap._core.labels import Aligner, labels_of
 from jaxgap._core.programs import releasing_programs
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.trees import refuse_derivatives
-from jaxgap._solvers.oracles.threads import in_threads, is_on_host
+from jaxgap._solvers.oracles.threads import in_threads
 
 Shape = tuple[int, ...]
 Decision = Float[Array, "*batch cells"]
@@ -56,7 +57,7 @@ class AbstractOracle(eqx.Module):
             SolveError: If a cost is NaN or of a sign that is not allowed, or nothing is feasible.
         """
         costs = as_numbers("costs", costs)
-        if (size := self.block_size()) and is_on_host(self, costs):
+        if (size := self.block_size()) and may_share((self, costs)):
             shape = self.shape_for(costs=costs)
             batch = shape[: -self.ndim]
             problems = self.spread(batch), np.broadcast_to(costs, shape)

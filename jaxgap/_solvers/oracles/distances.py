@@ -4,7 +4,6 @@ A CPU relaxes one arc at a time in all lanes, following a `schedule`. An acceler
 arcs at once, as Bellman and Ford do. Whole numbers add alike in any order, so the two agree.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -44,14 +43,14 @@ def _in_order(graph: Graph, lengths: Array, start: Distances) -> Distances:
     if plan.triangles.size:
         more = (0, plan.links - graph.arcs, 0), (0, 0, 0)
         lengths = lax.pad(lengths, lengths.dtype.type(far(lengths.dtype)), more)
-        lengths = _compiled_whole(_shortcuts, tuple(plan.triangles), lengths.at[graph.arcs].set(0))
+        lengths = as_one_function(_shortcuts, tuple(plan.triangles), lengths.at[graph.arcs].set(0))
     if not plan.steps.size:
         return start
     stages, down = jnp.asarray(plan.stages), len(plan.stages) - 2
 
     def run_stage(stage: Any, distances: Distances) -> Distances:
         span = stages[stage], stages[stage + 1]
-        return _compiled_whole(_relax, tuple(plan.steps), span, lengths, distances)
+        return as_one_function(_relax, tuple(plan.steps), span, lengths, distances)
 
     def advance(state: tuple) -> tuple:
         stage, before, distances = state
@@ -67,11 +66,6 @@ def _in_order(graph: Graph, lengths: Array, start: Distances) -> Distances:
     return while_loop(lambda state: state[0] >= 0, advance, (np.int32(0), start[plan.core], start))[
         2
     ]
-
-
-def _compiled_whole(loop: Callable, *args: Any) -> Array:
-    # jax 0.10 crashes if XLA can move a constant argument into the loop.
-    return as_one_function(loop, *lax.optimization_barrier(args))
 
 
 def _shortcuts(triangles: tuple, lengths: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Share an eager call's problems among the cores, since XLA runs a loop on one."""
+"""An oracle's batch on every core, in blocks small enough to stay in the cache."""
 
 import math
 from collections.abc import Callable
@@ -8,20 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxgap._core.buckets import count_cores, on_all_cores
+from jaxgap._core.buckets import aligned_zeros
+from jaxgap._core.cores import on_all_cores
 from jaxgap._core.inputs import working_dtype
-from jaxgap._core.loops import is_traced, is_transformed
 from jaxgap._core.status import Check
-
-# JAX takes over a host array without a copy if it begins at a multiple of this many bytes.
-_ALIGNMENT = 64
-
-
-def is_on_host(*trees: Any) -> bool:
-    if is_transformed() or is_traced(trees) or jax.default_backend() != "cpu":
-        return False
-    arrays = (x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array))
-    return count_cores() > 1 and all(len(x.devices()) == 1 for x in arrays)
 
 
 def in_threads(
@@ -32,9 +22,7 @@ def in_threads(
         return decide(oracle, costs)
     whole, is_wide = (oracle, costs), jax.config.read("jax_enable_x64")
     flat = jax.tree.map(lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]), whole)
-    space = np.empty(costs.size + _ALIGNMENT, working_dtype(costs))
-    space = space[-space.ctypes.data % _ALIGNMENT // space.itemsize :][: costs.size]
-    decisions = space.reshape(flat[1].shape)
+    decisions = aligned_zeros(flat[1].shape, working_dtype(costs))
 
     def solve(start: int) -> list[Check]:
         # The last block is moved back to fit, and so solves a few problems again.
@@ -47,4 +35,4 @@ def in_threads(
 
     checks = on_all_cores(solve, range(0, count, size))
     checks = jax.tree.map(lambda *parts: np.concatenate(parts).reshape(batch), *checks)
-    return jax.device_put(space.reshape(costs.shape), may_alias=True), checks
+    return jax.device_put(decisions.reshape(costs.shape), may_alias=True), checks

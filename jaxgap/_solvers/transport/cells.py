@@ -50,7 +50,7 @@ class AbstractBlocks(eqx.Module):
 class AbstractCells(eqx.Module):
     """A side is 0 for the rows and 1 for the columns."""
 
-    shape: tuple[int, int] = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
 
     @abc.abstractmethod
     def spread(self, side: int, values: Array) -> Array:
@@ -84,6 +84,10 @@ class AbstractCells(eqx.Module):
     @abc.abstractmethod
     def effects(self) -> tuple:
         """Its rows and columns, as an observation gives them."""
+
+    def with_remainders(self, plan: Array, a: ArrayLike, b: ArrayLike) -> Array:
+        """A partial plan between the masses `a` and `b`, with what it leaves in its border."""
+        return self.bordered(plan, a - self.total(0, plan), b - self.total(1, plan), plan.sum())
 
     def mean(self, side: int, values: Array) -> Array:
         return divide(self.total(side, values), self.total(side, jnp.ones_like(values)))

@@ -11,10 +11,9 @@ from jaxgap._core.buckets import (
     aligned_zeros,
     bucket,
     coarse_bucket,
-    count_cores,
-    on_all_cores,
     padded,
 )
+from jaxgap._core.cores import count_cores, on_all_cores
 from jaxgap._core.loops import is_transformed
 
 # With less than this share of its cells in use, a problem is worth cutting down.

@@ -201,7 +201,7 @@ def solve_transport(
     cost, epsilon, prices = jax.tree.map(lambda part: part.astype(dtype), (cost, epsilon, prices))
     problem = cost, a, b, epsilon, jnp.asarray(detail, dtype), prices
     if pattern is None:
-        solve = partial(_solve_one, Table((cost.high.shape[-2], cost.high.shape[-1])), [])
+        solve = partial(_solve_one, Table(cost.high.shape[-2:]), [])
         return broadcast(solve, [2, 1, 1, 0, 0, 1], *problem)
     return broadcast(_solve_listed, [1, 1, 1, 1, 0, 0, 1], pattern, *problem)
 
