@@ -5,7 +5,7 @@ epsilon.
 """
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import equinox as eqx
 import jax
@@ -117,7 +117,7 @@ class Swap(AbstractLikelihood):
     @classmethod
     def of(cls, observed: AbstractObservation, usable: Bool[Array, "g *cells"]) -> Self:
         cells, size = jax.vmap(lambda one: (one.open_cells(), one.mass()))(observed)
-        swaps: Any = jax.vmap(lambda one: one.swap_cells())(observed)
+        swaps = cast(AbstractSwaps, jax.vmap(lambda one: one.swap_cells())(observed))
         share = by_observation(divide(jnp.ones_like(size), size * (size - 1)), cells)
         return cls(CellList((), ()), swaps, swaps.possible(cells & usable), 0 * share, share)
 

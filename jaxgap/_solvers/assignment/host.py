@@ -28,7 +28,7 @@ _MOST_PROGRAMS = 48
 # With fewer cells, waking another thread takes longer than the solve.
 _SHARED_CELLS = 2**14
 # A quarter quicker to compile, and as quick to run.
-_COMPILER_OPTIONS = {"xla_backend_optimization_level": 1}
+_COMPILER_OPTIONS: Any = {"xla_backend_optimization_level": 1}
 
 
 class HostMatched(NamedTuple):

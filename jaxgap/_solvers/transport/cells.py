@@ -85,7 +85,7 @@ class AbstractCells(eqx.Module):
     def effects(self) -> tuple:
         """Its rows and columns, as an observation gives them."""
 
-    def with_remainders(self, plan: Array, a: ArrayLike, b: ArrayLike) -> Array:
+    def with_remainders(self, plan: Array, a: Array | int, b: Array | int) -> Array:
         """A partial plan between the masses `a` and `b`, with what it leaves in its border."""
         return self.bordered(plan, a - self.total(0, plan), b - self.total(1, plan), plan.sum())
 
