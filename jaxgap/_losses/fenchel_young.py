@@ -15,7 +15,7 @@ from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import Motion
 from jaxgap._core.inputs import as_double_word, as_floats, as_numbers
 from jaxgap._core.labels import Aligner
-from jaxgap._core.numerics import finite, highest
+from jaxgap._core.numerics import finite
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
 from jaxgap._core.sweep import sweep
 from jaxgap._core.ties import win_ties
@@ -201,15 +201,28 @@ def _is_usable(scores: Array, observed: Array) -> Array:
     return jnp.isfinite(scores) | ((scores == -jnp.inf) & (observed == 0))
 
 
+@jax.custom_jvp
+def _slope_if(is_wanted: Array, scores: Array) -> Array:
+    """The scores, whose gradient is otherwise zero: NaN must not reach their neighbours'."""
+    return scores
+
+
+_slope_if.defjvps(None, lambda change, _, is_wanted, scores: jnp.where(is_wanted, change, 0))
+
+
 def _loss_of_class(name: str, scores: Array, label: Array) -> tuple[Array, list[Check]]:
     """A single class has no penalty and no sum to check, which spares most passes."""
     *_, smooth, conjugate = READY_MADE[name]
     assert conjugate is not None
-    top, own = highest(lax.stop_gradient(scores)), scores[label]
-    checks = _checks((label >= 0) & (label < len(scores)), (top < jnp.inf) & (own > -jnp.inf), 1)
+    top = lax.stop_gradient(scores).max()
+
+    def loss_of(scores: Array) -> Array:
+        return conjugate(scores - top) - (scores[label] - top)
+
+    # The compiler computes the loss once. It is finite unless a score is bad.
+    checks = _checks((label >= 0) & (label < len(scores)), jnp.isfinite(loss_of(scores)), 1)
     status = status_of(checks)
-    scores, own = (jnp.where(status == Status.OK, part - top, 0) for part in (scores, own))
-    loss = win_ties(conjugate(scores) - own, jnp.zeros_like(top), smooth)
+    loss = win_ties(loss_of(_slope_if(status == Status.OK, scores)), jnp.zeros_like(top), smooth)
     return nan_unless_ok(loss, status), checks
 
 

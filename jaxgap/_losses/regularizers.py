@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.envelope import Motion, envelope
-from jaxgap._core.numerics import finite, log_mass
+from jaxgap._core.numerics import finite, highest, log_mass
 from jaxgap._core.slopes import slope_only
 from jaxgap._core.status import Status
 from jaxgap._core.ties import settle, win_ties, without_sentinels
@@ -59,7 +59,7 @@ class ReadyMade(NamedTuple):
     loss: Callable[[Scores, Array], Float[Array, ""]]
     axes: int
     smooth: bool
-    # The best regularised score in closed form, for scores whose highest is zero.
+    # The best regularised score in closed form, for scores whose highest is zero. NaN spoils it.
     conjugate: Callable[[Array], Array] | None = None
 
 
@@ -92,12 +92,11 @@ def _best_class(scores: Float[Array, " k"]) -> Float[Array, " k"]:
 
 
 def _top_score(scores: Float[Array, " k"]) -> Float[Array, ""]:
-    return slope_only(scores.max())
+    return slope_only(scores.max()) + highest(lax.stop_gradient(scores))
 
 
 def _log_sum_exp(scores: Float[Array, " k"]) -> Float[Array, ""]:
-    # Fused into the sum, the exponential is four times slower on a CPU.
-    return jnp.log(lax.optimization_barrier(jnp.exp(scores)).sum())
+    return jnp.log(jnp.exp(scores).sum())
 
 
 def _sparsemax(scores: Float[Array, " k"]) -> Float[Array, " k"]:
