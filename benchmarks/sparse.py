@@ -6,6 +6,9 @@ Each answer is checked by its duals, and against the peers where those are run.
 """
 
 import argparse
+import importlib
+import multiprocessing
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -16,8 +19,8 @@ import jaxgap as jg
 from benchmarks.harness import geometric_mean, hardware, peer, print_table, time_best, time_once
 
 CANDIDATES = 16
-# The peers take time that grows faster than n, so one is dropped once it has taken this long.
-PATIENCE = 1.0
+# Seconds. A peer that takes longer is stopped, and not run at larger sizes.
+PATIENCE = 20
 
 
 def random(rng, n):
@@ -45,11 +48,24 @@ def matrix_of(columns, costs):
     return csr_array((costs.ravel()[first], np.int32(np.divmod(cells, n))), (n, n))
 
 
-def peers():
-    found = {"SciPy": lambda cost: min_weight_full_bipartite_matching(cost)[1]}
-    if lap := peer("lap"):
-        found["lapmod"] = lambda c: lap.lapmod(c.shape[0], c.data, c.indptr, c.indices)[1]
-    return found
+def by_scipy(cost):
+    return min_weight_full_bipartite_matching(cost)[1]
+
+
+def by_lapmod(cost):
+    return importlib.import_module("lap").lapmod(
+        cost.shape[0], cost.data, cost.indptr, cost.indices
+    )[1]
+
+
+def time_peer(solve, cost):
+    """Its time and columns, or None. It has a process of its own, so that it can be stopped."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(solve, (matrix_of(np.zeros((1, 1), int), np.ones((1, 1))),))
+        try:
+            return pool.apply_async(time_best, (partial(solve, cost), 0.05)).get(PATIENCE)
+        except multiprocessing.TimeoutError:
+            return None
 
 
 def checked_total(cost, found):
@@ -63,16 +79,20 @@ def checked_total(cost, found):
 
 def compare(sizes, ratios):
     for family in (random, ties, neighbours):
-        rivals = peers()
+        rivals = {"SciPy": by_scipy} | ({"lapmod": by_lapmod} if peer("lap") else {})
         for n in sizes:
             cost = matrix_of(*family(np.random.default_rng(2027), n))
             first, _ = time_once(lambda cost=cost: jg.assign(cost))
             seconds, found = time_best(lambda cost=cost: jg.assign(cost), 0.2)
             total, times = checked_total(cost, found), {}
             for name, solve in list(rivals.items()):
-                times[name], columns = time_best(lambda s=solve, c=cost: s(c), 0.05)
+                if (run := time_peer(solve, cost)) is None:
+                    del rivals[name]
+                    continue
+                times[name], columns = run
                 np.testing.assert_allclose(cost[np.arange(n), columns].sum(), total, rtol=1e-12)
-                if times[name] > PATIENCE:
+                # Their time grows at least twentyfold with each size.
+                if 20 * times[name] > PATIENCE:
                     del rivals[name]
             best = min(times, key=times.get, default=None)
             ratios += [times[best] / seconds] if best else []
