@@ -94,6 +94,28 @@ def test_a_value_that_grows_without_end_has_not_converged():
 
 
 @pytest.mark.thorough
+def test_a_pole_has_not_converged_and_a_steep_finite_loss_has():
+    kinds = [
+        lambda x: -jnp.log(x),
+        lambda x: 1 / x,
+        lambda x: (x - 0.3) ** -2,
+        lambda x: -jnp.sqrt(x),
+        lambda x: -jnp.log(jnp.maximum(x, 1e-8)),
+        lambda x: 1 / ((x - 0.3) ** 2 + 1e-6),
+    ]
+
+    def loss(kind, x):
+        return jax.lax.switch(kind, kinds, x)
+
+    for x in np.random.default_rng(0).uniform(0.5, 2, (5, 40)):
+        found = [worst(loss, kind, x, radius=[0.1, 3], throw=False) for kind in jnp.arange(6)]
+        assert [each.status.tolist() for each in found] == [[3, 3]] * 3 + [[0, 0]] * 3
+        # The greater radius carries every sample to the top.
+        tops = [each.value[1] for each in found[3:]]
+        np.testing.assert_allclose(tops, [0, np.log(1e8), 1e6], rtol=0.01, atol=0.01)
+
+
+@pytest.mark.thorough
 def test_losses_with_kinks_and_peaks_meet_the_dual_on_a_grid():
     def loss(mix, x):
         return mix @ jnp.stack([jnp.maximum(3 * x, -x), jnp.logaddexp(0, -4 * x), -((x - 1) ** 2)])

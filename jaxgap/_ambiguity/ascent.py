@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxgap._ambiguity.budget import Rows, spend, take
-from jaxgap._ambiguity.paths import Cost, Home, Path, steepest, units_of
+from jaxgap._ambiguity.paths import Cost, Home, Path, rounded, steepest, units_of
 from jaxgap._core.loops import while_loop
 from jaxgap._core.numerics import divide, finite
 
@@ -41,6 +41,9 @@ _PROBES = np.array([0, 1, -1, 2.0**7, -(2.0**7), 2.0**17, -(2.0**17)])
 _SETTLED, _GROWING = 1e-3, 1e-2
 # That limit is so many rounds, or a move that costs so many radii or is so near to overflowing.
 _MOST_ROUNDS, _MOST_RADII, _HEADROOM = 50, 2.0**40, 2.0**-20
+# A move is steep if its gain grows faster than this power of its length. If it still gains a
+# growing share within this spacing, it is climbing a pole.
+_STEEP, _POLE_SPACING = 8, 2.0**-12
 # Without a radius, moves are tried at this share of the cost of crossing the data.
 _NO_RADIUS = 2.0**-10
 # Candidates are evaluated together while they hold no more than this many numbers.
@@ -72,16 +75,15 @@ class Ascent(NamedTuple):
     gain: Float[Array, ""]
     growth: Float[Array, ""]
 
-    @property
-    def is_growing(self) -> Bool[Array, ""]:
-        return ~(self.growth <= _GROWING * self.gain)
-
 
 class _State(NamedTuple):
     best: Ascent
     spacing: Float[Array, " n"]
     turn: Float[Array, " n"]
     rounds: Int32[Array, ""]
+    # Whether a steep move would gain from a finer spacing, and whether one does at any spacing.
+    climbing: Bool[Array, ""]
+    at_pole: Bool[Array, ""]
 
 
 def ascend(
@@ -90,8 +92,11 @@ def ascend(
     homes: Home,
     p: Float[Array, " n"],
     budget: Float[Array, ""],
-) -> Ascent:
-    """The best moves found whose mean `cost`, which is zero for staying, is within the budget."""
+) -> tuple[Ascent, Bool[Array, ""]]:
+    """The best moves found within the budget, and whether their gain was still growing.
+
+    The budget is for the mean `cost`, which is zero for staying.
+    """
     x, info, zeros = homes.x, jnp.finfo(p.dtype), jnp.zeros_like(p)
     stay, plain = Move(x, zeros, zeros), losses(x)
     # A gain that is only rounding would pay for a move that costs next to nothing.
@@ -106,7 +111,8 @@ def ascend(
         """Candidate `k` lies at `lengths[k]` along the path, plus `shares[k]` of the offset."""
 
         def point(length: Array, share: Array) -> Points:
-            return homes.clip(jax.vmap(Path.at)(paths, homes, length) + share[:, None] * offsets)
+            along = jax.vmap(Path.at)(paths, homes, length)
+            return homes.clip(along + rounded(share[:, None] * offsets))
 
         def evaluate(place: tuple[Array, Array]) -> tuple[Array, Array]:
             gain = losses(points := point(*place)) - plain - noise
@@ -123,8 +129,11 @@ def ascend(
         return _spent(p, budget, old, stay, gains, extras, new_point), gains, extras
 
     def step(state: _State) -> _State:
-        old, spacing, turn, rounds = state
+        old, spacing, turn, rounds, *_ = state
         lead, slope = old.lead, finite(slopes(old.lead.point))
+        steep, finest = _steepness(homes, lead, slope)
+        steep &= old.moves & (p > 0)
+        spacing = jnp.where(steep, jnp.clip(finest, spacing, _WIDEST_SPACING), spacing)
         slope = jnp.where(_is_flat(slope), divide(lead.point - x, units[None] ** 2), slope)
         paid = jnp.where(lead.extra > 0, lead.extra, level)
         paths, length = find_paths(homes, slope, lead.point, paid)
@@ -138,7 +147,12 @@ def ascend(
         lengths = jnp.vstack([stretches * length[None], length, length, scout, -scout])
         shares = jnp.vstack([stretches, 1 - turn, 1 - _SHORT_TURN * turn, zeros, zeros])
         best, gains, extras = improved(old, paths, lengths, offsets, shares)
-        return _State(best, *_adapted(state, best.price, gains, extras), rounds + 1)
+        # One shorter move may lie as near to a pole as the lead does, on its other side.
+        drop = jnp.abs(lead.gain[None] - gains[:2]).max(axis=0)
+        steep &= drop > _GROWING * lead.gain + noise / _GROWING
+        climbing, at_pole = steep & (spacing > finest), steep & (spacing < _POLE_SPACING)
+        adapted = _adapted(state._replace(spacing=spacing), best.price, gains, extras)
+        return _State(best, *adapted, rounds + 1, climbing.any(), at_pole.any())
 
     def keep_going(state: _State) -> Bool[Array, ""]:
         best, most = state.best, info.max * _HEADROOM
@@ -148,15 +162,25 @@ def ascend(
         unsettled = coarse | (best.growth > _SETTLED * best.gain + jnp.sum(p * noise))
         dearest = jnp.minimum(_MOST_RADII * jnp.maximum(budget, level), most)
         within = (lead[0].max() < most) & (lead[1].max() < dearest) & (state.rounds < _MOST_ROUNDS)
-        return (state.rounds == 0) | (unsettled & within)
+        return (state.rounds == 0) | ((unsettled | state.climbing) & within)
 
     paths, first_length = find_paths(homes, _first_slopes(slopes, homes, units), x, zeros + level)
     lengths = jnp.asarray(_LADDER, p.dtype)[:, None] * first_length[None]
     nothing = Ascent(stay, stay, p < 0, zeros[0], zeros[0], jnp.asarray(True), zeros[0], zeros[0])
     first, *_ = improved(nothing, paths, lengths, jnp.zeros_like(x), jnp.zeros_like(lengths))
-    start = _State(first, zeros + _FIRST_SPACING, zeros + 1, jnp.int32(0))
-    best = while_loop(keep_going, step, start).best
-    return best._replace(growth=best.growth - jnp.sum(p * noise))
+    no = jnp.asarray(False)
+    start = _State(first, zeros + _FIRST_SPACING, zeros + 1, jnp.int32(0), no, no)
+    best, *_, at_pole = while_loop(keep_going, step, start)
+    return best, at_pole | ~(best.growth - jnp.sum(p * noise) <= _GROWING * best.gain)
+
+
+def _steepness(homes: Home, lead: Move, slope: Points) -> tuple[Bool[Array, " n"], Array]:
+    """Whether each move ends far steeper than it ran, and the spacing of one rounding there."""
+    for bound in homes.bounds or ():
+        slope = jnp.where(lead.point == bound, 0, slope)
+    rise = jnp.abs(jnp.sum(slope * (lead.point - homes.x), axis=1))
+    blur = divide(jnp.sum(jnp.abs(slope * lead.point), axis=1), rise)
+    return (lead.gain > 0) & (rise > _STEEP * lead.gain), jnp.finfo(rise.dtype).eps * (1 + blur)
 
 
 def _scales(cost: Cost, x: Points, budget: Array) -> tuple[Float[Array, ""], Float[Array, " d"]]:

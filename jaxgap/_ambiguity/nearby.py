@@ -42,7 +42,8 @@ _DEAR_STAY = (
 )
 _GROWING = (
     "The worst case was still growing at the limit of the search, so it is likely to be infinite, "
-    "as when the loss grows faster than the cost. Pass `bounds`, or a cost that grows faster."
+    "as when the loss grows faster than the cost, or has a pole. Pass `bounds` within which the "
+    "loss is finite, or a cost that grows faster."
 )
 _UNCERTIFIED = (
     "The worst case failed its own check. Give the loss and the cost in units nearer to 1, or "
@@ -240,7 +241,7 @@ def _one_radius(problem: _Problem, radius: Array) -> tuple[NearbyWorstCase, list
         stay = jnp.sum(p * jax.vmap(partial(pair_cost, model))(x, x)).astype(p.dtype)
         cost = squared_distance if problem.model is None else added_cost
         budget = jnp.fmax(radius - stay, 0)
-        best = ascend(losses, cost, homes, p, budget)
+        best, growing = ascend(losses, cost, homes, p, budget)
         share = jnp.where(best.moves, best.share, 0)
         # A copy without mass lies with the other, so that its loss and slopes are ordinary.
         first = jnp.where((share > 0)[:, None], best.lead.point, best.cheap.point)
@@ -250,7 +251,7 @@ def _one_radius(problem: _Problem, radius: Array) -> tuple[NearbyWorstCase, list
         failures = [
             Check(~jnp.isfinite(losses(x)).all(), Status.INVALID_INPUT, _BAD_LOSS),
             Check(~(stay <= radius), Status.INVALID_INPUT, _DEAR_STAY, {"stay": stay, **details}),
-            Check(best.is_growing, Status.NOT_CONVERGED, _GROWING),
+            Check(growing, Status.NOT_CONVERGED, _GROWING),
             Check(~best.certified, Status.NOT_CONVERGED, _UNCERTIFIED),
         ]
         price = jnp.where(sudden, jnp.inf, best.price)
@@ -266,6 +267,7 @@ def _one_radius(problem: _Problem, radius: Array) -> tuple[NearbyWorstCase, list
     details = {"radius": radius}
     value, (points, shares, price, failures) = envelope(lagrangian, solve, "unknown")
     checks = [Check(~(radius >= 0), Status.INVALID_INPUT, _BAD_RADIUS, details), *checks, *failures]
+    checks.append(Check(~jnp.isfinite(value), Status.NOT_CONVERGED, _UNCERTIFIED))
     status = status_of(checks)
     value, points, masses, price = (
         nan_unless_ok(part, status) for part in (value, points, p[None] * shares, price)

@@ -49,7 +49,12 @@ class Path(NamedTuple):
     def at(self, home: Home, length: Array) -> Vector:
         if self.delay is not None:
             length = jnp.sign(length) * jnp.maximum(jnp.abs(length) - self.delay, 0)
-        return home.clip(home.x + length * self.velocity)
+        return home.clip(home.x + rounded(length * self.velocity))
+
+
+def rounded(product: Array) -> Array:
+    """Kept from fusing with a sum, so that a point is the same wherever XLA computes it."""
+    return jnp.minimum(product, jnp.finfo(product.dtype).max)
 
 
 def squared_distance(x: Vector, y: Vector) -> Float[Array, ""]:
