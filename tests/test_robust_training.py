@@ -49,6 +49,24 @@ def test_absent_groups_keep_their_means_and_bad_steps_change_nothing():
         jg.worst_case_groups(jg.KLAmbiguitySet([1, 1], 0.1), LOSSES, GROUPS, state)
     with pytest.raises(ValueError, match="vmap"):
         jg.worst_case_groups(jg.KLAmbiguitySet(None, [0.1, 1]), LOSSES, GROUPS, state)
+    with pytest.raises(ValueError, match="`weights`"):
+        step(LOSSES, GROUPS, state, [1e-60] * 6)
+
+
+def test_groups_are_codes_and_names_are_never_matched_to_them_by_guess():
+    names, state = pd.Series(list("cbccba")), jg.GroupLosses(jnp.max(GROUPS) + 1)
+    codes = names.astype("category").cat.codes
+    for groups in names, list(names), names.astype("category"):
+        with pytest.raises((TypeError, ValueError), match="codes from 0"):
+            jg.worst_case_groups(BALL, LOSSES, groups, state)
+
+    def value(counts):
+        return jg.worst_case_groups(jg.CVaRAmbiguitySet(counts, 1), LOSSES, codes, state)[0]
+
+    for counts in names.value_counts(), (codes + 1).value_counts():
+        with pytest.raises(ValueError, match="which has which code"):
+            value(counts)
+        assert value(counts.sort_index()) == pytest.approx(LOSSES.mean())
 
 
 @pytest.mark.thorough

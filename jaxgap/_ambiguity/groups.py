@@ -4,7 +4,8 @@ The set weighs running means of the groups' losses. The gradient is that of the 
 each divided by how often its group is drawn, which makes it unbiased for those weights.
 """
 
-from numbers import Integral
+import operator
+from contextlib import suppress
 from typing import NamedTuple
 
 import equinox as eqx
@@ -19,7 +20,7 @@ from numpy.typing import ArrayLike
 from jaxgap._ambiguity.base import AmbiguitySet
 from jaxgap._ambiguity.problems import axis_sizes, batched_fields, loss_axes, worst_cases
 from jaxgap._core.double_word import DoubleWord, two_sum
-from jaxgap._core.inputs import as_double_word, as_floats, as_numbers
+from jaxgap._core.inputs import as_double_word, as_floats, as_numbers, refuse_underflow
 from jaxgap._core.labels import Aligner, Labels
 from jaxgap._core.numerics import divide, finite
 from jaxgap._core.slopes import slope_only
@@ -39,6 +40,14 @@ _BAD_LOSSES = "`losses` must be finite, but holds NaN or infinity. Give padding 
 _BAD_GROUPS = (
     "`groups` must hold whole numbers from 0 to {last}, one less than the state's count of groups. "
     "Give padding a weight of zero."
+)
+_NOT_CODES = (
+    "`groups` must be an array of codes from 0, not names or categories. Number them once for the "
+    "whole data, as `.cat.codes` or `np.unique(names, return_inverse=True)` does."
+)
+_UNSORTED_NAMES = (
+    "The set names its points {labels}, which does not say which has which code in `groups`. Count "
+    "the codes themselves, or put the names in the order of the codes and pass `.to_numpy()`."
 )
 _BAD_WEIGHTS = "`weights` must be finite and not negative."
 _BAD_MEMORY = "`memory` is {memory:g}, but must be a number of steps that is at least 1."
@@ -78,7 +87,9 @@ class GroupLosses(eqx.Module):
     _table: Float[Array, "rows k"]
 
     def __init__(self, count: int, memory: ArrayLike = 50) -> None:
-        if not isinstance(count, Integral) or count < 1:
+        with suppress(TypeError):
+            count = operator.index(count)
+        if not isinstance(count, int) or count < 1:
             raise ValueError(f"`count` must be the number of groups, not {count!r}.")
         if (memory := as_floats("memory", memory)).ndim:
             raise ValueError(f"`memory` must be one number, but has shape {memory.shape}.")
@@ -135,7 +146,7 @@ def worst_case_groups(
 
     Raises:
         TypeError: If `ball` is not a set, or `state` is not a `GroupLosses`.
-        ValueError: If shapes disagree.
+        ValueError: If shapes disagree, or the set's labels cannot be matched to the codes.
         SolveError: If a loss is not finite, a group is out of range, or the set fails.
 
     Examples:
@@ -151,11 +162,12 @@ def worst_case_groups(
         raise TypeError(f"`state` must be a `GroupLosses(count)`, not {type(state).__name__}.")
     align = Aligner()
     words = as_double_word("losses", align("losses", losses, "samples"))
-    groups = as_numbers("groups", align("groups", groups, "samples"))
-    if isinstance(groups, np.ndarray):
-        groups = groups.astype(float)  # A wide integer would wrap round into the range.
+    groups = _as_codes(align("groups", groups, "samples"))
     if weights is not None:
-        weights = as_floats("weights", align("weights", weights, "samples"))
+        weights = as_numbers("weights", align("weights", weights, "samples"))
+        # They count against those of other steps, so they cannot be rescaled.
+        refuse_underflow("weights", weights)
+        weights = as_floats("weights", weights)
     for name, array in {"groups": groups, "weights": weights}.items():
         if array is not None and array.shape != words.high.shape:
             raise ValueError(
@@ -169,6 +181,15 @@ def worst_case_groups(
     return raise_on_failure(result, checks) if throw else result
 
 
+def _as_codes(groups: ArrayLike) -> Array | np.ndarray:
+    try:
+        codes = as_numbers("groups", groups)
+    except (TypeError, ValueError) as error:
+        raise type(error)(_NOT_CODES) from error
+    # A wide integer would wrap round into the range.
+    return codes.astype(float) if isinstance(codes, np.ndarray) else codes
+
+
 def _order_of(ball: AmbiguitySet, count: int) -> np.ndarray | None:
     """The group at each of the set's points, if it names them as `value_counts` does."""
     fields = batched_fields(ball)
@@ -178,7 +199,12 @@ def _order_of(ball: AmbiguitySet, count: int) -> np.ndarray | None:
         raise ValueError(f"`ball` must have one point for each of the state's {count} groups.")
     if (labels := ball._labels[0]) is None:
         return None
-    return labels.places_in(Labels(range(count)), "The set and the groups", strict=False)
+    if set(labels) == set(range(count)):
+        return labels.places_in(Labels(range(count)), "The set and the groups")
+    with suppress(TypeError):
+        if list(labels) == sorted(labels):  # pyright: ignore[reportArgumentType]
+            return None
+    raise ValueError(_UNSORTED_NAMES.format(labels=labels))
 
 
 @quick_jit
