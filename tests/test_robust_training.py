@@ -184,3 +184,18 @@ def test_choose_radius_is_cross_validation():
         jg.choose_radius(shrunk, error, radii * 0 - 1, {"x": x}, folds=3)
     with pytest.raises(ValueError, match="`folds` must"):
         jg.choose_radius(shrunk, error, radii, {"x": x}, folds=15)
+
+
+def test_choose_radius_matches_frames_by_label_and_keeps_the_digits_of_timestamps():
+    def train(radius, data):
+        return jnp.mean(data[0][:, 0] - data[1]) + radius
+
+    def loss(lag, data):
+        return (data[0][:, 0] - data[1] - lag) ** 2
+
+    for origin in 0, 1.7e9:
+        x = pd.DataFrame({"end": origin + LOSSES.astype(float), "other": 0.0}, list("abcdef"))
+        start = x.end[::-1] - 1
+        later = x[["other", "end"]], start - 2
+        found = jg.choose_radius(train, loss, [0, 2, 3], (x, start), held_out=later)
+        assert found.losses.tolist() == [4, 0, 1] and found.params == 3

@@ -1,7 +1,9 @@
 """Choose a radius by how the decisions that it leads to fare on data they have not seen."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,10 +13,15 @@ from jax import lax
 from jaxtyping import Array, Float, Int32, PyTree
 from numpy.typing import ArrayLike
 
-from jaxgap._core.inputs import as_floats
+from jaxgap._core.inputs import as_floats, as_frame, as_numbers
+from jaxgap._core.labels import Aligner
+from jaxgap._core.precision import CONSTANT, in_float64
 from jaxgap._core.status import Check, Status, nan_unless_ok, raise_on_failure, status_of
-from jaxgap._core.trees import as_callable, as_data
+from jaxgap._core.trees import as_callable, is_table
 from jaxgap._optimize.descent import count_items
+
+# Float32 will do while it rounds each column by less than this share of its standard deviation.
+_MOST_ROUNDING = 1e-3
 
 _NO_SCORE = "No radius has a finite held-out loss: `train` or `loss` gave NaN or infinity for each."
 
@@ -63,7 +70,8 @@ def choose_radius(
         train: `train(radius, data)`, a JAX function that returns the decision or the parameters.
         loss: `loss(params, data)` judges them: one number, or one a sample, to be averaged.
         radii: The radii to try.
-        data: A pytree of arrays, with the samples along their first axis.
+        data: A pytree of arrays, with the samples along their first axis. Data frames are matched
+            by their labels, and reach `train` and `loss` as arrays.
         folds: How many equal parts are held out in turn. Any remainder is always trained on.
         shuffle: Whether the parts are drawn at random, the same each time, or are runs of
             neighbouring samples, as suits a time series.
@@ -72,7 +80,7 @@ def choose_radius(
 
     Raises:
         TypeError: If `train` or `loss` is not callable.
-        ValueError: If `radii` is not a vector, or `folds` does not suit the data.
+        ValueError: If `radii` is not a vector, `folds` does not suit the data, or labels disagree.
         SolveError: If no radius has a finite held-out loss.
 
     Examples:
@@ -86,12 +94,40 @@ def choose_radius(
     """
     train = as_callable("train", train, "a radius and the data")
     loss = as_callable("loss", loss, "the parameters and the data")
-    radii, data = as_floats("radii", radii), as_data("data", data)
+    radii, align = as_floats("radii", radii), Aligner()
+    data, held_out = _read("data", data, align), _read("held_out", held_out, align)
     if radii.ndim != 1 or not radii.size:
         raise ValueError(f"`radii` must be a vector of radii, but has shape {radii.shape}.")
     splits = _splits(count_items(data), folds, shuffle) if held_out is None else None
-    found, checks = _sweep(train, loss, radii, data, as_data("held_out", held_out), splits)
+    blurred = any(map(_is_blurred, jax.tree.leaves((data, held_out))))
+    sweep = partial(in_float64, _sweep) if blurred else _sweep
+    found, checks = sweep(train, loss, radii, data, held_out, splits)
     return raise_on_failure(found, checks) if throw else found
+
+
+def _read(name: str, tree: PyTree, align: Aligner) -> PyTree:
+    """Unrounded arrays. Frames share their rows within a tree, and their columns between trees."""
+
+    def read(path: tuple, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) or not (is_table(leaf) or isinstance(leaf, float)):
+            return leaf
+        if as_frame(leaf) is not None:
+            place = "".join(jax.tree_util.keystr(path).split())
+            leaf = align(name + place, leaf, f"{name}-samples columns{place}")
+        return as_numbers(name, leaf)
+
+    return jax.tree.map_with_path(
+        read, tree, is_leaf=lambda node: is_table(node) or isinstance(node, eqx.Module)
+    )
+
+
+def _is_blurred(leaf: Any) -> bool:
+    """Whether float32 would lose the differences between these samples, as between timestamps."""
+    if not isinstance(leaf, np.ndarray) or leaf.itemsize <= 4 or not leaf.ndim or not leaf.size:
+        return False
+    with np.errstate(all="ignore"):
+        lost, spread = np.abs(leaf - leaf.astype(np.float32)).max(axis=0), leaf.std(axis=0)
+        return bool(np.any((lost > _MOST_ROUNDING * spread) & (spread > CONSTANT * abs(leaf[0]))))
 
 
 def _splits(count: int, folds: int, shuffle: bool) -> tuple[np.ndarray, np.ndarray]:
