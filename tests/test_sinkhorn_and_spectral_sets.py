@@ -213,3 +213,14 @@ def test_fit_takes_both_sets():
         (Spectral([0, 0, 1, 1]), jg.CVaRAmbiguitySet(None, 0.5)),
     ]:
         np.testing.assert_allclose(fitted(ball), fitted(twin), rtol=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("count", [2**16, 2**16 + 1])
+def test_long_losses_are_ranked_by_every_bit(count):
+    rng, spectrum = np.random.default_rng(0), np.arange(1.0, count + 1)
+    # Of both signs, and neighbours in their last bit.
+    half = 1 + np.arange(count) // 2 * 2.0**-23
+    loss = rng.permutation(half * (-1) ** np.arange(count)).astype("float32")
+    q = jg.SpectralAmbiguitySet(spectrum).worst_case(loss).distribution
+    np.testing.assert_allclose(q[np.argsort(loss)] * spectrum.sum(), spectrum, atol=2)

@@ -28,6 +28,8 @@ from jaxgap._core.status import Status
 _ROUNDINGS = 4
 # Under this aversion the exponential distortion is taken from its series.
 _LEAST_AVERSION = 2.0**-20
+# Half the bits of a float32.
+_HALF = 16
 
 _FALLS = (
     "`spectrum` must not decrease: it weighs the sorted losses, least first. If yours begins with "
@@ -236,7 +238,14 @@ def _must(name: str, value: Array, valid: Array, rule: str) -> Failure:
 
 def _descending(values: Float[Array, " n"]) -> Int32[Array, " n"]:
     # A CPU compares integers faster than floats, whose order has NaN to mind.
-    return lax.sort_key_val(-rank(values), lax.iota("int32", len(values)), is_stable=False)[1]
+    keys, places = -rank(values), lax.iota("int32", len(values))
+    if keys.itemsize > 4 or len(keys) > 2**_HALF:
+        return lax.sort_key_val(keys, places, is_stable=False)[1]
+    # XLA sorts one array far faster than a pair, so each half of the key is packed with its place.
+    low = 2**_HALF - 1
+    by_low = lax.sort(lax.bitcast_convert_type(keys << _HALF | places, "uint32"))
+    order = by_low.astype("int32") & low
+    return order[lax.sort(keys[order] & ~low | places) & low]
 
 
 def _unsorted(values: Array, order: Int32[Array, " n"]) -> Array:
