@@ -49,6 +49,24 @@ def test_absent_groups_keep_their_means_and_bad_steps_change_nothing():
         jg.worst_case_groups(jg.KLAmbiguitySet([1, 1], 0.1), LOSSES, GROUPS, state)
     with pytest.raises(ValueError, match="vmap"):
         jg.worst_case_groups(jg.KLAmbiguitySet(None, [0.1, 1]), LOSSES, GROUPS, state)
+    with pytest.raises(ValueError, match="`weights`"):
+        step(LOSSES, GROUPS, state, [1e-60] * 6)
+
+
+def test_groups_are_codes_and_names_are_never_matched_to_them_by_guess():
+    names, state = pd.Series(list("cbccba")), jg.GroupLosses(jnp.max(GROUPS) + 1)
+    codes = names.astype("category").cat.codes
+    for groups in names, list(names), names.astype("category"):
+        with pytest.raises((TypeError, ValueError), match="codes from 0"):
+            jg.worst_case_groups(BALL, LOSSES, groups, state)
+
+    def value(counts):
+        return jg.worst_case_groups(jg.CVaRAmbiguitySet(counts, 1), LOSSES, codes, state)[0]
+
+    for counts in names.value_counts(), (codes + 1).value_counts():
+        with pytest.raises(ValueError, match="which has which code"):
+            value(counts)
+        assert value(counts.sort_index()) == pytest.approx(LOSSES.mean())
 
 
 @pytest.mark.thorough
@@ -166,3 +184,18 @@ def test_choose_radius_is_cross_validation():
         jg.choose_radius(shrunk, error, radii * 0 - 1, {"x": x}, folds=3)
     with pytest.raises(ValueError, match="`folds` must"):
         jg.choose_radius(shrunk, error, radii, {"x": x}, folds=15)
+
+
+def test_choose_radius_matches_frames_by_label_and_keeps_the_digits_of_timestamps():
+    def train(radius, data):
+        return jnp.mean(data[0][:, 0] - data[1]) + radius
+
+    def loss(lag, data):
+        return (data[0][:, 0] - data[1] - lag) ** 2
+
+    for origin in 0, 1.7e9:
+        x = pd.DataFrame({"end": origin + LOSSES.astype(float), "other": 0.0}, list("abcdef"))
+        start = x.end[::-1] - 1
+        later = x[["other", "end"]], start - 2
+        found = jg.choose_radius(train, loss, [0, 2, 3], (x, start), held_out=later)
+        assert found.losses.tolist() == [4, 0, 1] and found.params == 3
