@@ -261,6 +261,16 @@ def test_assignment_and_transport_match_scipy():
         jax.grad(lambda a: jg.TransportOracle(a, b)(costs).sum())(np.float32(a))
 
 
+@thorough
+@pytest.mark.parametrize("oracle", [jg.AssignmentOracle, lambda: jg.TransportOracle(np.ones(6))])
+def test_an_offset_blurs_no_matching(oracle):
+    small = np.random.default_rng(0).integers(6, size=(COUNT, 6, 6))
+    least = [own[linear_sum_assignment(own)].sum() for own in small]
+    wide = np.int32(2**30 + small), 2.0**40 + small, 1 + small / 2**40
+    for costs in *wide, np.float32(2**24 - 6 + small), np.float32(2**20 + small / 8):
+        np.testing.assert_array_equal((oracle()(costs) * small).sum((1, 2)), least)
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_host_solver_shares_a_nested_batch_among_threads(batched):
     meeting, shapes = threading.Barrier(2, timeout=60), []

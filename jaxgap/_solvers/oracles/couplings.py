@@ -4,13 +4,18 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import batch_shape
 from jaxgap._core.status import Check, Status
 from jaxgap._solvers.assignment.match import match
 from jaxgap._solvers.oracles.base import SLACK, AbstractOracle, Decision
+from jaxgap._solvers.refinement import integer_detail
 from jaxgap._solvers.transport.transport import as_margin, complete_weights, solve_transport
+
+# An offset must not hide this share of the range of the costs.
+_DETAIL = 2.0**-8
 
 _INFEASIBLE = "The assignment is infeasible: every complete matching uses a forbidden (+inf) pair."
 _OVERFLOWS = "Sums of the costs overflow. Rescale them, and forbid pairs with +inf."
@@ -37,7 +42,7 @@ class AssignmentOracle(AbstractOracle):
         return ()
 
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
-        found = match(costs)
+        found = match(costs, detail=_detail(costs))
         return jax.nn.one_hot(found.columns, costs.high.shape[-1], dtype=costs.high.dtype), [
             Check(found.status == Status.INFEASIBLE, Status.INFEASIBLE, _INFEASIBLE),
             Check(found.status != Status.OK, Status.INVALID_INPUT, _OVERFLOWS),
@@ -80,7 +85,7 @@ class TransportOracle(AbstractOracle):
         return tuple(None if side is None else side.high.shape[-1] for side in (self.a, self.b))
 
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
-        found, checks = solve_transport(costs, self.a, self.b, None)
+        found, checks = solve_transport(costs, self.a, self.b, None, _detail(costs))
         return found.plan, checks
 
     def check_feasible(self, observed: Decision) -> list[Check]:
@@ -91,3 +96,12 @@ class TransportOracle(AbstractOracle):
             sums = observed.sum(axis)
             feasible &= (jnp.abs(sums - jnp.broadcast_to(side.high, sums.shape)) <= slack).all(-1)
         return [Check(~feasible, Status.INFEASIBLE, _NOT_A_PLAN)]
+
+
+def _detail(costs: DoubleWord) -> Float[Array, "*batch"]:
+    """The differences that must be resolved, however large the costs are."""
+    among = {"axis": (-2, -1), "where": jnp.isfinite(costs.high)}
+    top, least = costs.high.max(**among, initial=-jnp.inf), costs.high.min(**among, initial=jnp.inf)
+    # Costs in two words may be large integers.
+    most = jnp.inf if costs.low is None else integer_detail(max(sum(costs.high.shape[-2:]), 1))
+    return (_DETAIL * (top - least)).clip(0, most)
