@@ -106,6 +106,12 @@ def test_hard_costs():
     assert jg.regret(jg.TopK(1), *frames) == 0
 
 
+def test_decisions_search_no_constant_mask():
+    """XLA would do it while compiling, which on a large graph takes minutes."""
+    seen, cost = jg.Decisions(jg.TopK(1), np.ones((3, 1)), [1, 0, 0]), jg.LinearCost([1])
+    assert str(jax.make_jaxpr(lambda one: one.checks(cost))(seen)).count("argmax") == 2
+
+
 @thorough
 def test_bad_input_is_named():
     route, costs = jg.ShortestPath(*TRIANGLE, 0, 2), np.ones(6, "float32")

@@ -107,15 +107,15 @@ class Decisions(AbstractFeatured):
         )
 
     def checks(self, cost: AbstractCost) -> list[Check]:
-        bad, forbidden = ~jnp.isfinite(self._table()).all(-1), ~self.open_cells()
-        return [
+        bad = ~jnp.isfinite(self._table()).all(-1)
+        checks = [
             check_cells(bad, "A feature at {cell} is NaN or infinite: correct it, or forbid it."),
             check_cells(~jnp.isfinite(self.observed), "`observed` is NaN or infinite at {cell}."),
-            check_cells(
-                forbidden & (self.observed != 0), "{cell} is `observed` but not `allowed`."
-            ),
-            *self.oracle.check_feasible(self.observed),
         ]
+        if self.allowed is not None:  # XLA would take minutes to search a large constant mask.
+            taken = ~self.allowed & (self.observed != 0)
+            checks.append(check_cells(taken, "{cell} is `observed` but not `allowed`."))
+        return [*checks, *self.oracle.check_feasible(self.observed)]
 
     def batch_size(self) -> int:
         return _TOGETHER
