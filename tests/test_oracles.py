@@ -6,6 +6,7 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import linear_sum_assignment, linprog
 
@@ -160,6 +161,26 @@ def test_nodes_may_have_any_labels():
     np.testing.assert_array_equal(route(np.float32([1, 3, 1])), expected)
     with pytest.raises(ValueError, match="from -1 to 7, but 0 arcs"):
         route.arcs_of([[-1, 7]])
+
+
+@pytest.mark.parametrize("column", [list, tuple, pd.Series])
+@pytest.mark.parametrize(
+    "nodes", [(5, 2**63 + 1, 2**63 + 2), ("depot", 1, "1"), ((0, 0), (0, 1), "end")], ids=str
+)
+def test_labels_keep_their_values(nodes, column):
+    a, b, c = nodes
+    route = jg.ShortestPath(column([a, a, b]), column([b, c, c]), a, [c, b])
+    assert route.graph.nodes == 3 and route.source.tolist() == [0, 0]
+    assert route.target.tolist() == [2, 1]
+    assert route.arcs_of([[a, b, c], (a, c)]).tolist() == [[1, 0, 1], [0, 1, 0]]
+
+
+def test_columns_of_labels_may_differ_in_dtype_but_miss_nothing():
+    ids = 2**60 + np.arange(4)
+    assert jg.ShortestPath(np.uint64(ids[:2]), ids[2:], ids[0], ids[3]).graph.nodes == 4
+    for tails in ["a", np.nan], pd.Series(["a", None], dtype="string"), [0, np.nan]:
+        with pytest.raises(ValueError, match="missing"):
+            jg.ShortestPath(tails, ["b", "c"], "b", "c")
 
 
 @thorough

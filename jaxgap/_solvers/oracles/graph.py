@@ -52,8 +52,13 @@ class Graph:
 
     def numbers(self, name: str, nodes: Any) -> Int32[np.ndarray, "..."]:
         """The numbers of the nodes that the user calls so."""
-        nodes = np.asarray(nodes)
         known = self._numbers if self.names else range(self.nodes)
+        if not self._has_tuples:
+            nodes = _as_labels(nodes)
+        elif isinstance(nodes, tuple) and nodes in known:
+            nodes = _as_sequence([nodes]).reshape(())
+        else:
+            nodes = _as_sequence(nodes)
         given = nodes.ravel().tolist()
         given = given if self.names else [int(x) if _is_whole(x) else x for x in given]
         for node in given:
@@ -63,12 +68,14 @@ class Graph:
 
     def arcs_along(self, path: Any) -> list[int]:
         """The arcs between the successive nodes of a path."""
-        found = []
-        for step, ends in enumerate(pairwise(self.rows[self.numbers("paths", path)])):
+        found, nodes = [], _as_sequence(path)
+        if nodes.ndim != 1:
+            raise ValueError(f"Each of `paths` must be a list of nodes, not {path!r}.")
+        for step, ends in enumerate(pairwise(self.rows[self.numbers("paths", nodes)])):
             entering = self.incoming[self.first[ends[1]] : self.first[ends[1] + 1]]
             arcs = entering[self.tails[entering] == ends[0]]
             if len(arcs) != 1:
-                tail, head = np.asarray(path)[step : step + 2].tolist()
+                tail, head = nodes[step : step + 2].tolist()
                 raise ValueError(
                     f"A path steps from {tail!r} to {head!r}, but {len(arcs)} arcs lead that way."
                     + " Mark the arcs themselves, with ones." * (len(arcs) > 1)
@@ -80,23 +87,51 @@ class Graph:
     def _numbers(self) -> dict[Hashable, int]:
         return {name: number for number, name in enumerate(self.names)}
 
+    @cached_property
+    def _has_tuples(self) -> bool:
+        return any(isinstance(name, tuple) for name in self.names)
+
 
 def graph_of(tails: Any, heads: Any) -> Graph:
     """Nodes are whole numbers from zero, or any other labels."""
-    tails, heads = np.asarray(tails), np.asarray(heads)
+    tails, heads = _as_sequence(tails), _as_sequence(heads)
     if tails.ndim != 1 or tails.shape != heads.shape or not tails.size:
         raise ValueError(
             f"`tails` has shape {tails.shape} and `heads` {heads.shape}, but each needs one node "
             "for each arc, and there must be an arc."
         )
-    ends = np.concatenate([tails, heads])
-    if (ends != ends).any() or (ends.dtype == object and None in ends.tolist()):
-        raise ValueError("`tails` or `heads` has a missing value.")
     most = max(_NUMBERS_AN_ARC * len(tails), _FEW_NUMBERS)
-    if ends.dtype.kind in "iuf" and ((ends >= 0) & (ends < most) & (ends % 1 == 0)).all():
-        return _analysed(ends.astype("int32").tobytes(), ())
-    names, codes = np.unique(ends, return_inverse=True)
-    return _analysed(codes.astype("int32").tobytes(), tuple(names.tolist()))
+    if tails.dtype.kind in "iuf" and heads.dtype.kind in "iuf":
+        ends = np.concatenate([tails, heads])
+        if ((ends >= 0) & (ends < most) & (ends == np.floor(ends))).all():
+            return _analysed(ends.astype("int32").tobytes(), ())
+    # One array of both would round large numbers, or turn numbers into text.
+    labels = tails.tolist() + heads.tolist()
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(labels))}
+    if any(map(_is_missing, numbers)):
+        raise ValueError("`tails` or `heads` has a missing value.")
+    return _analysed(np.array([numbers[x] for x in labels], "int32").tobytes(), tuple(numbers))
+
+
+def _as_labels(nodes: Any) -> np.ndarray:
+    """An array in which each label keeps its value."""
+    array = np.asarray(nodes)
+    if hasattr(nodes, "__array__") or array.dtype.kind in "iu":
+        return array
+    exact = np.array(nodes, object)
+    return array if array.dtype.kind == "f" and (exact == array).all() else exact
+
+
+def _as_sequence(nodes: Any) -> np.ndarray:
+    """`_as_labels` for a list of nodes, in which a tuple is one label."""
+    if isinstance(nodes, list | tuple) and any(isinstance(node, tuple) for node in nodes):
+        return np.fromiter(nodes, object, len(nodes))
+    return _as_labels(nodes)
+
+
+def _is_missing(label: Hashable) -> bool:
+    same = label == label  # pandas' NA is neither equal nor unequal to itself.
+    return label is None or not isinstance(same, bool | np.bool_) or not same
 
 
 @lru_cache(maxsize=8)  # A graph is usually given again with each batch of trips.

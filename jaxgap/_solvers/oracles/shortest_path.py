@@ -83,8 +83,6 @@ class ShortestPath(AbstractOracle):
         paths = list(paths)
         decisions = np.zeros((len(paths), self.graph.arcs), "float32")
         for decision, path in zip(decisions, paths, strict=True):
-            if np.ndim(path) != 1:
-                raise ValueError(f"Each of `paths` must be a list of nodes, not {path!r}.")
             np.add.at(decision, self.graph.arcs_along(path), 1)
         return decisions
 
