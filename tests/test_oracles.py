@@ -247,6 +247,14 @@ def test_top_k_matches_brute_force(dtype):
     assert jg.TopK(2)([0.0, -0.0, 0.0, -0.0]).tolist() == [1, 1, 0, 0]
 
 
+def test_rounding_costs_no_unit_of_capacity():
+    assert 0.29 * 100 < 29
+    shop = jg.Knapsack(np.array([0.29, 0.07]) * 100, [0.29 * 100, 28.999, np.inf])
+    assert shop.weights.tolist() == [29, 7] and shop.capacity.tolist()[:2] == [29, 28]
+    traced = jax.jit(lambda room: jg.Knapsack([29, 7], room).capacity)
+    assert traced(np.nextafter(np.float32(29), np.float32(0))) == 29
+
+
 def test_limits_are_refused_at_once():
     with pytest.raises(ValueError, match="past the limit"):
         jg.Knapsack([10**9, 10**9 + 1], 10**9)

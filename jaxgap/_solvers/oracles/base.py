@@ -25,6 +25,8 @@ Decision = Float[Array, "*batch cells"]
 
 # Observed decisions may be averages, normalised in float32.
 SLACK = 1e-4
+# A float within so many roundings of a whole number, and within the second figure, stands for it.
+_ROUNDINGS, _NEARLY_WHOLE = 4, 0.01
 
 _INVALID = "`{}` holds NaN or -inf. To forbid a choice, give it the cost +inf."
 _NO_DERIVATIVE = (
@@ -184,6 +186,17 @@ def within_unit(observed: Decision) -> Bool[Array, "*batch"]:
     return ((observed >= -SLACK) & (observed <= 1 + SLACK)).all(-1)
 
 
+def snapped(values: Array | np.ndarray) -> Array | np.ndarray:
+    """With a whole number for one that rounding has just missed, as in `0.29 * 100`."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    xp: Any = jnp if isinstance(values, jax.core.Tracer) else np
+    values = xp.asarray(values)
+    whole, eps = xp.rint(values), float(jnp.finfo(values.dtype).eps)
+    slack = xp.minimum(_ROUNDINGS * eps * abs(whole), _NEARLY_WHOLE)
+    return xp.where((values >= whole - slack) & (values <= whole + slack), whole, values)
+
+
 def as_integers(name: str, values: Any, cure: str = "") -> Array | np.ndarray:
     """As int32, on the host unless they are traced. Larger ones become the largest."""
     values, most = as_numbers(name, values), np.iinfo("int32").max
@@ -191,7 +204,7 @@ def as_integers(name: str, values: Any, cure: str = "") -> Array | np.ndarray:
         if jnp.issubdtype(values.dtype, jnp.floating):
             raise TypeError(f"Under a transform, `{name}` needs an integer dtype.{cure}")
         return (values.clip(max=most) if values.dtype.itemsize > 4 else values).astype("int32")
-    values = np.asarray(values, float)
+    values = np.asarray(snapped(values), float)
     if not (values == np.floor(values)).all():
         raise ValueError(f"`{name}` must hold whole numbers.{cure}")
     return values.clip(-most, most).astype("int32")

@@ -17,7 +17,14 @@ from jaxgap._core.inputs import as_numbers, batch_shape
 from jaxgap._core.loops import is_traced, repeat
 from jaxgap._core.status import Check, Status
 from jaxgap._solvers.assignment.simd import get, put
-from jaxgap._solvers.oracles.base import SLACK, AbstractOracle, Decision, as_integers, within_unit
+from jaxgap._solvers.oracles.base import (
+    SLACK,
+    AbstractOracle,
+    Decision,
+    as_integers,
+    snapped,
+    within_unit,
+)
 from jaxgap._solvers.oracles.digits import split
 
 # One problem's table has a byte for each item and each unit of capacity.
@@ -66,7 +73,7 @@ class Knapsack(AbstractOracle):
 
     def __init__(self, weights: Any, capacity: Any, *, max_capacity: int | None = None) -> None:
         weights = as_integers("weights", weights, _COARSER)
-        capacity = _rounded_down(as_numbers("capacity", capacity))
+        capacity = _rounded_down(snapped(as_numbers("capacity", capacity)))
         batch_shape(weights=(weights, "items"), capacity=(capacity, ""))
         bounds = [] if max_capacity is None else [int(max_capacity)]
         bounds += [] if is_traced(capacity) else [int(capacity.max(initial=0))]
