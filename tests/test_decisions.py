@@ -106,6 +106,12 @@ def test_hard_costs():
     assert jg.regret(jg.TopK(1), *frames) == 0
 
 
+@thorough
+def test_margins_are_matched_by_label():
+    predicted, seen, margin = (pd.Series(x, [*"abc"]) for x in ([0, 0, 0], [1, 0, 0], [1, 2, 30]))
+    assert jg.margin_loss(jg.TopK(1), predicted, seen, margin=margin[[*"bca"]]) == 31
+
+
 def test_decisions_search_no_constant_mask():
     """XLA would do it while compiling, which on a large graph takes minutes."""
     seen, cost = jg.Decisions(jg.TopK(1), np.ones((3, 1)), [1, 0, 0]), jg.LinearCost([1])

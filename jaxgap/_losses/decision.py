@@ -168,9 +168,10 @@ def _with_costs(oracle: Any, predicted: Any, costs: Any) -> tuple:
 
 
 def _with_observed(oracle: Any, predicted: Any, observed: Any, name: str, value: Any) -> tuple:
-    oracle, align, value = as_oracle(oracle), Aligner(), as_floats(name, value)
+    oracle, align = as_oracle(oracle), Aligner()
     predicted = as_costs("predicted", aligned(align, "predicted", predicted))
     observed = as_floats("observed", aligned(align, "observed", observed))
+    value = as_floats(name, aligned(align, name, value))
     shape = oracle.shape_for(predicted=predicted.high, observed=observed)
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
     if value.ndim > len(shape) or any(own not in (1, full) for own, full in pairs):
