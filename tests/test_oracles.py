@@ -300,6 +300,11 @@ def test_an_offset_blurs_no_matching(oracle):
         np.testing.assert_array_equal((oracle()(costs) * small).sum((1, 2)), least)
 
 
+def test_a_host_solver_does_not_wrap_integers_round():
+    with pytest.raises(Exception, match="1099511627776, which does not fit the int32"):
+        jax.block_until_ready(jg.host_solver(lambda _: 2**40, np.int32(0))(1.0))
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_host_solver_shares_a_nested_batch_among_threads(batched):
     meeting, shapes = threading.Barrier(2, timeout=60), []

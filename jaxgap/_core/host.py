@@ -106,10 +106,19 @@ def _conform(expected: np.ndarray, found: Any) -> np.ndarray:
         raise ValueError(
             f"The host solver returned shape {found.shape}, but `like` asks for {expected.shape}."
         )
-    if found.dtype.kind == "f" and expected.dtype.kind in "biu":
+    if expected.dtype.kind not in "biu" or found.dtype == expected.dtype:
+        return found
+    if found.dtype.kind == "f":
         # Integer programmes come back as floats such as 0.9999999, which a cast would floor.
         whole = np.rint(found)
         if not (np.abs(found - whole) <= _WHOLE).all():
             raise ValueError("The host solver returned fractions, but `like` holds integers.")
-        return whole
-    return found
+        found = whole
+    with np.errstate(invalid="ignore"):
+        cast = found.astype(expected.dtype)
+    if (lost := cast != found).any():
+        raise ValueError(
+            f"The host solver returned {found[lost][0]}, which does not fit the {expected.dtype} "
+            "of `like`. Integers have 32 bits unless `jax_enable_x64` is set."
+        )
+    return cast
