@@ -300,6 +300,14 @@ def test_an_offset_blurs_no_matching(oracle):
         np.testing.assert_array_equal((oracle()(costs) * small).sum((1, 2)), least)
 
 
+def test_a_function_may_write_to_its_costs_and_gets_all_their_digits():
+    def cheapest(costs):
+        costs[0] = np.inf
+        return costs == costs.min()
+
+    assert jg.Oracle(cheapest)(2**40 + np.array([0, 2, 1])).tolist() == [0, 0, 1]
+
+
 def test_a_host_solver_does_not_wrap_integers_round():
     with pytest.raises(Exception, match="1099511627776, which does not fit the int32"):
         jax.block_until_ready(jg.host_solver(lambda _: 2**40, np.int32(0))(1.0))

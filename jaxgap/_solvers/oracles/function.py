@@ -34,7 +34,7 @@ class Oracle(AbstractOracle):
 
     Args:
         solve: From one vector of costs to a decision of least cost, in the same shape. A function
-            that reads its argument through NumPy is run by `host_solver`.
+            that reads its argument through NumPy, or writes to it, is run by `host_solver`.
         non_negative: Never hand it a negative cost. Its decisions must then lie between 0 and 1.
 
     Examples:
@@ -66,21 +66,28 @@ class Oracle(AbstractOracle):
     def minimise(self, costs: DoubleWord) -> tuple[Decision, list[Check]]:
         # Costs that are refused anyway might make the function raise, or never end.
         is_valid = costs.high >= 0 if self.non_negative else costs.high > -jnp.inf
-        safe = jnp.where(is_valid, costs.high, 0)
+        safe = costs.where(is_valid, 0)
         decision = broadcast(self._solve_one, [1, *self.own_ranks], safe, *self.arrays)
         return decision, [Check(~jnp.isfinite(decision).all(-1), Status.INFEASIBLE, _NOT_FINITE)]
 
-    def _solve_one(self, costs: Array, *arrays: Array) -> Array:
-        others, structure = self.others, self.structure
+    def _solve_one(self, words: DoubleWord, *arrays: Array) -> Array:
+        others, structure, costs = self.others, self.structure, words.high
 
         def solve(costs: Any, *arrays: Any) -> Any:
             own = iter(arrays)
             return structure.unflatten(next(own) if x is None else x for x in others)(costs)
 
+        def on_host(high: np.ndarray, low: np.ndarray | None, *arrays: Any) -> Any:
+            return solve(high if low is None else high + low, *arrays)
+
         try:
             decision = jnp.asarray(solve(costs, *arrays))
-        except _NEEDS_VALUES:
-            decision = host_solver(solve, np.zeros(costs.shape, costs.dtype))(costs, *arrays)
+        except (TypeError, IndexError) as error:
+            # Writing to a JAX array raises no error of its own kind.
+            if not isinstance(error, _NEEDS_VALUES) and "immutable" not in str(error):
+                raise
+            like = np.zeros(costs.shape, costs.dtype)
+            decision = host_solver(on_host, like)(costs, words.low, *arrays)
         if decision.shape != costs.shape:
             raise ValueError(
                 f"The oracle returned shape {decision.shape} for costs of shape {costs.shape}. It "
