@@ -173,6 +173,8 @@ def test_labels_keep_their_values(nodes, column):
     assert route.graph.nodes == 3 and route.source.tolist() == [0, 0]
     assert route.target.tolist() == [2, 1]
     assert route.arcs_of([[a, b, c], (a, c)]).tolist() == [[1, 0, 1], [0, 1, 0]]
+    with pytest.raises(ValueError, match=r"holds \(7, 7\), which is no node"):
+        jg.ShortestPath([(0, 0)], [(0, 1)], (0, 0), (7, 7))
 
 
 def test_columns_of_labels_may_differ_in_dtype_but_miss_nothing():

@@ -55,7 +55,7 @@ class Graph:
         known = self._numbers if self.names else range(self.nodes)
         if not self._has_tuples:
             nodes = _as_labels(nodes)
-        elif isinstance(nodes, tuple) and nodes in known:
+        elif isinstance(nodes, tuple) and (nodes in known or not any(x in known for x in nodes)):
             nodes = _as_sequence([nodes]).reshape(())
         else:
             nodes = _as_sequence(nodes)
