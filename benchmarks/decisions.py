@@ -1,6 +1,7 @@
 """Train a linear predictor of costs on PyEPO's benchmarks, beside PyEPO where it is installed.
 
 Run `python -m benchmarks.decisions`, or name some of `grid`, `knapsack`, `two-way` and `fit`.
+`large-fit` takes minutes, and runs only when it is named.
 Every run has the same data, start, batches and optimiser, and begins with nothing compiled.
 `--torch` adds PyEPO's PyTorch front end, which is slower than its JAX one under `jit`.
 """
@@ -140,9 +141,9 @@ def trainings(oracle, x, costs, make_model, sign):
             yield name, f"PyEPO on {front}", *measure(run, sign)
 
 
-def fits():
+def fits(cases):
     """Drivers who misjudge each road by a log-normal factor. New trips are judged without it."""
-    for nodes, trips, noise in (300, 30, 0.3), (300, 300, 0), (300, 300, 0.3):
+    for nodes, trips, noise in cases:
         rng = np.random.default_rng(0)
         tails, heads, lengths = roads(nodes, rng)
         kinds = np.tile(rng.integers(4, size=len(tails) // 2), 2)
@@ -155,13 +156,14 @@ def fits():
         )
         observed = old(np.float32(costs * rng.lognormal(0, noise, (trips, len(tails)))))
         jax.clear_caches()
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         seen = jg.Decisions(old, features, observed)
         found = jg.fit(jg.LinearCost(jnp.zeros(5)), seen, progress=False)
-        seconds, least = time.perf_counter() - start, (new(costs) @ costs).sum()
+        seconds = time.perf_counter() - start, time.process_time() - cpu
+        least = (new(costs) @ costs).sum()
         guesses = lengths, features @ found.cost.theta
         regrets = (float(100 * jg.regret(new, guess, costs).sum() / least) for guess in guesses)
-        yield f"{nodes:,}", trips, noise, *regrets, 100 * float(found.held_out.accuracy), seconds
+        yield f"{nodes:,}", trips, noise, *regrets, 100 * float(found.held_out.accuracy), *seconds
 
 
 def main():
@@ -172,9 +174,14 @@ def main():
     for name in filter(problems.get, wanted):
         header = [f"Loss, on {name}", "Library", "Regret, %", "Seconds", "CPU seconds"]
         print_table(header, trainings(*problems[name](pyepo)))
-    if "fit" in wanted:
-        regrets = ["Regret of plain distance, %", "Of `fit`, %"]
-        print_table(["Nodes", "Trips", "Noise", *regrets, "Its `held_out`, %", "Seconds"], fits())
+    cases = {
+        "fit": [(300, 30, 0.3), (300, 300, 0), (300, 300, 0.3)],
+        "large-fit": [(2000, 100, 0.3), (10_000, 100, 0.3)],
+    }
+    for name in filter(cases.get, wanted):
+        scores = ["Regret of plain distance, %", "Of `fit`, %", "Its `held_out`, %"]
+        header = ["Nodes", "Trips", "Noise", *scores, "Seconds", "CPU seconds"]
+        print_table(header, fits(cases[name]))
 
 
 if __name__ == "__main__":
