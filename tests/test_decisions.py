@@ -107,6 +107,18 @@ def test_hard_costs():
 
 
 @thorough
+def test_margins_are_matched_by_label():
+    predicted, seen, margin = (pd.Series(x, [*"abc"]) for x in ([0, 0, 0], [1, 0, 0], [1, 2, 30]))
+    assert jg.margin_loss(jg.TopK(1), predicted, seen, margin=margin[[*"bca"]]) == 31
+
+
+def test_decisions_search_no_constant_mask():
+    """XLA would do it while compiling, which on a large graph takes minutes."""
+    seen, cost = jg.Decisions(jg.TopK(1), np.ones((3, 1)), [1, 0, 0]), jg.LinearCost([1])
+    assert str(jax.make_jaxpr(lambda one: one.checks(cost))(seen)).count("argmax") == 2
+
+
+@thorough
 def test_bad_input_is_named():
     route, costs = jg.ShortestPath(*TRIANGLE, 0, 2), np.ones(6, "float32")
     for call, words in [

@@ -6,6 +6,7 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import linear_sum_assignment, linprog
 
@@ -162,6 +163,28 @@ def test_nodes_may_have_any_labels():
         route.arcs_of([[-1, 7]])
 
 
+@pytest.mark.parametrize("column", [list, tuple, pd.Series])
+@pytest.mark.parametrize(
+    "nodes", [(5, 2**63 + 1, 2**63 + 2), ("depot", 1, "1"), ((0, 0), (0, 1), "end")], ids=str
+)
+def test_labels_keep_their_values(nodes, column):
+    a, b, c = nodes
+    route = jg.ShortestPath(column([a, a, b]), column([b, c, c]), a, [c, b])
+    assert route.graph.nodes == 3 and route.source.tolist() == [0, 0]
+    assert route.target.tolist() == [2, 1]
+    assert route.arcs_of([[a, b, c], (a, c)]).tolist() == [[1, 0, 1], [0, 1, 0]]
+    with pytest.raises(ValueError, match=r"holds \(7, 7\), which is no node"):
+        jg.ShortestPath([(0, 0)], [(0, 1)], (0, 0), (7, 7))
+
+
+def test_columns_of_labels_may_differ_in_dtype_but_miss_nothing():
+    ids = 2**60 + np.arange(4)
+    assert jg.ShortestPath(np.uint64(ids[:2]), ids[2:], ids[0], ids[3]).graph.nodes == 4
+    for tails in ["a", np.nan], pd.Series(["a", None], dtype="string"), [0, np.nan]:
+        with pytest.raises(ValueError, match="missing"):
+            jg.ShortestPath(tails, ["b", "c"], "b", "c")
+
+
 @thorough
 @pytest.mark.accelerator
 def test_paths_compose():
@@ -226,6 +249,14 @@ def test_top_k_matches_brute_force(dtype):
     assert jg.TopK(2)([0.0, -0.0, 0.0, -0.0]).tolist() == [1, 1, 0, 0]
 
 
+def test_rounding_costs_no_unit_of_capacity():
+    assert 0.29 * 100 < 29
+    shop = jg.Knapsack(np.array([0.29, 0.07]) * 100, [0.29 * 100, 28.999, np.inf])
+    assert shop.weights.tolist() == [29, 7] and shop.capacity.tolist()[:2] == [29, 28]
+    traced = jax.jit(lambda room: jg.Knapsack([29, 7], room).capacity)
+    assert traced(np.nextafter(np.float32(29), np.float32(0))) == 29
+
+
 def test_limits_are_refused_at_once():
     with pytest.raises(ValueError, match="past the limit"):
         jg.Knapsack([10**9, 10**9 + 1], 10**9)
@@ -259,6 +290,29 @@ def test_assignment_and_transport_match_scipy():
         np.testing.assert_allclose(plan.ravel(), linprog(cost.ravel(), A_eq=sums, b_eq=a + b).x)
     with pytest.raises(RuntimeError, match="differentiate `transport`"):
         jax.grad(lambda a: jg.TransportOracle(a, b)(costs).sum())(np.float32(a))
+
+
+@thorough
+@pytest.mark.parametrize("oracle", [jg.AssignmentOracle, lambda: jg.TransportOracle(np.ones(6))])
+def test_an_offset_blurs_no_matching(oracle):
+    small = np.random.default_rng(0).integers(6, size=(COUNT, 6, 6))
+    least = [own[linear_sum_assignment(own)].sum() for own in small]
+    wide = np.int32(2**30 + small), 2.0**40 + small, 1 + small / 2**40
+    for costs in *wide, np.float32(2**24 - 6 + small), np.float32(2**20 + small / 8):
+        np.testing.assert_array_equal((oracle()(costs) * small).sum((1, 2)), least)
+
+
+def test_a_function_may_write_to_its_costs_and_gets_all_their_digits():
+    def cheapest(costs):
+        costs[0] = np.inf
+        return costs == costs.min()
+
+    assert jg.Oracle(cheapest)(2**40 + np.array([0, 2, 1])).tolist() == [0, 0, 1]
+
+
+def test_a_host_solver_does_not_wrap_integers_round():
+    with pytest.raises(Exception, match="1099511627776, which does not fit the int32"):
+        jax.block_until_ready(jg.host_solver(lambda _: 2**40, np.int32(0))(1.0))
 
 
 @pytest.mark.parametrize("batched", [False, True])
