@@ -164,3 +164,40 @@ def test_a_long_chain_and_a_large_infeasible_pattern():
     assert matrix[jg.linear_sum_assignment(matrix)].sum() == pytest.approx(best, rel=1e-12)
     columns[columns == 5] = 6
     assert jg.assign(jg.Candidates(columns, costs), throw=False).status == jg.Status.INFEASIBLE
+
+
+def test_no_layout_adds_or_drops_entries():
+    stacked = np.array([[[1.0, 5], [5, 1]], [[0, 5], [5, 0]]])
+    assert jg.assign(BCOO.fromdense(stacked)).value.tolist() == [2, 10]
+    with pytest.raises(ValueError, match="zeros on its diagonals"):
+        jg.assign(scipy.sparse.diags_array([[0.0, 0], [1.0], [1.0]], offsets=[0, 1, -1]))
+    _, columns = jg.linear_sum_assignment([as_scipy(B), as_scipy(np.ones((1, 1)))])
+    assert [own.tolist() for own in columns] == [[1, 0, 2], [0]]
+
+
+@pytest.mark.thorough
+def test_sentinels_beside_fewest_blur_no_small_cost():
+    rng = np.random.default_rng(0)
+    columns, costs = rng.integers(8, size=(600, 8, 3)), rng.integers(1, 10, (600, 8, 3)) + 0.0
+    costs[rng.random(costs.shape) < 0.25] = 2.0**60
+    expected = jg.assign(jg.Candidates(columns, np.minimum(costs, 1e4)), unmatched="fewest").value
+    found = jg.assign(jg.Candidates(jnp.asarray(columns), jnp.float32(costs)), unmatched="fewest")
+    np.testing.assert_array_equal(found.value[expected < 1e4], expected[expected < 1e4])
+
+
+@pytest.mark.thorough
+def test_duals_prove_problems_with_many_ties_or_a_long_band():
+    n, rng = 20_000, np.random.default_rng(0)
+    scattered = np.c_[rng.integers(n, size=(n, 5)), np.arange(n)]
+    band, (x, y) = (
+        (np.arange(n)[:, None] + np.arange(-2, 4)).clip(0, n - 1),
+        np.sort(rng.random((2, n))),
+    )
+    for columns, costs in [
+        (scattered, rng.integers(2, size=(n, 6)) + 0.0),
+        (band, (x[:, None] - y[band]) ** 2),
+    ]:
+        found = jax.device_get(jg.assign(jg.Candidates(columns, costs)))
+        u, v = np.float64(found.row_duals), np.float64(found.column_duals)
+        assert u.sum() + v.sum() == pytest.approx(found.value, rel=1e-3)
+        assert (costs - u[:, None] - v[columns]).min() > -1e-6 * abs(v).max()

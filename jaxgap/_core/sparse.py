@@ -141,6 +141,11 @@ def _read_scipy(name: str, matrix: Any) -> Sparse:
     if len(matrix.shape) != 2:
         raise ValueError(f"`{name}` has shape {matrix.shape}, but a SciPy matrix needs two axes.")
     table = matrix.tocsr()
+    if matrix.format == "dia" and table.nnz < matrix.nnz:
+        raise ValueError(
+            f"`{name}` has zeros on its diagonals, which SciPy takes for absent. To mean that, "
+            "pass `.tocsr()`. For costs of zero, build it from its rows and columns."
+        )
     if not table.has_canonical_format:
         table = table.copy()
         table.sum_duplicates()
@@ -168,14 +173,24 @@ def _read_jax(name: str, matrix: Any) -> Sparse:
     if matrix.ndim < 2:
         raise ValueError(f"`{name}` has shape {matrix.shape}, but needs rows and columns.")
     *batch, n, m = matrix.shape
-    if (matrix.n_batch, matrix.n_dense) != (len(batch), 0):
-        matrix = matrix.update_layout(n_batch=len(batch), n_dense=0, on_inefficient=None)
-    if not matrix.unique_indices and matrix.nse:
+    if not matrix.unique_indices and matrix.nse and matrix.n_sparse:
         matrix = matrix.sum_duplicates(nse=matrix.nse, remove_zeros=False)
-    rows, columns = (matrix.indices[..., axis].astype("int32") for axis in (0, 1))
-    inside = (rows < n) & (columns < m)  # JAX pads with places out of range.
+    values, indices, is_stored = matrix.data, matrix.indices, True
+    if (matrix.n_batch, matrix.n_dense) != (len(batch), 0):
+        # A new layout is padded with zeros, so it is made of the entries' numbers.
+        numbers = jnp.arange(1, values.size + 1, dtype="int32").reshape(values.shape)
+        moved = type(matrix)((numbers, indices), shape=matrix.shape)
+        moved = moved.update_layout(n_batch=len(batch), n_dense=0, on_inefficient=None)
+        moved = moved if is_traced(moved) else moved.sum_duplicates()
+        values = jnp.pad(values.ravel(), (1, 0))[moved.data]
+        indices, is_stored = moved.indices, moved.data > 0
+    rows, columns = (indices[..., axis].astype("int32") for axis in (0, 1))
+    inside = (rows < n) & (columns < m) & is_stored  # JAX pads with places out of range.
     pattern = Pattern(jnp.where(inside, rows, 0), jnp.where(inside, columns, -1), (n, m))
-    return Sparse(pattern, matrix.data, lambda values: _as_bcoo(values, matrix.indices, (n, m)))
+    indices = jnp.where(
+        inside[..., None], jnp.stack([rows, columns], -1), jnp.array([n, m], "int32")
+    )
+    return Sparse(pattern, values, lambda values: _as_bcoo(values, indices, (n, m)))
 
 
 def _as_bcoo(values: Array, indices: Array, shape: tuple[int, int]) -> Any:

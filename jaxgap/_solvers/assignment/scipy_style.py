@@ -29,8 +29,8 @@ def linear_sum_assignment(
         throw: If false, the rows and columns of a failed problem are all -1.
 
     Returns:
-        JAX arrays for a JAX array, and otherwise NumPy's. Matrices of different shapes get a list
-        of rows and a list of columns.
+        JAX arrays for a JAX array, and otherwise NumPy's. Matrices that are sparse or differ in
+        shape get a list of rows and a list of columns.
 
     Raises:
         SolveError: If a cost is NaN, or no matching exists. As in SciPy, that is a `ValueError`.
@@ -44,9 +44,13 @@ def linear_sum_assignment(
     """
     if is_sparse(cost_matrix):
         return _solve_sparse(cost_matrix, maximize, throw)
-    if not _is_ragged(cost_matrix):
+    if isinstance(cost_matrix, list | tuple) and any(map(is_sparse, cost_matrix)):
+        pairs = [linear_sum_assignment(cost, maximize, throw=throw) for cost in cost_matrix]
+    elif _is_ragged(cost_matrix):
+        costs = [as_numbers("cost_matrix", cost) for cost in cost_matrix]
+        pairs = _solve_each(costs, maximize, throw)
+    else:
         return _solve_each([as_numbers("cost_matrix", cost_matrix)], maximize, throw)[0]
-    pairs = _solve_each([as_numbers("cost_matrix", cost) for cost in cost_matrix], maximize, throw)
     return [rows for rows, _ in pairs], [columns for _, columns in pairs]
 
 
