@@ -89,7 +89,7 @@ def compare(sizes, ratios):
                 if (run := time_peer(solve, cost)) is None:
                     del rivals[name]
                     continue
-                times[name], columns = run
+                times[name], columns = run[0], np.array(run[1])
                 np.testing.assert_allclose(cost[np.arange(n), columns].sum(), total, rtol=1e-12)
                 # Their time grows at least twentyfold with each size.
                 if 20 * times[name] > PATIENCE:
