@@ -61,7 +61,7 @@ def test_priced_frames_share_one_program(caplog):
 @pytest.mark.skipif(not programs.count_maps(), reason="only Linux limits memory maps")
 def test_programs_do_not_pile_up(monkeypatch):
     def maps_after(size):
-        assert jg.transport(np.ones((2, size))).value == pytest.approx(1)
+        assert jg.transport(jax.device_put(np.ones((2, size)))).value == pytest.approx(1)
         return programs.count_maps()
 
     jax.clear_caches()
