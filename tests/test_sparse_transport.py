@@ -91,6 +91,8 @@ def test_numpy_problems_share_a_program_and_lose_their_empty_lines():
         programs.append(solve_transport._cache_size())
     assert len(set(programs)) == 1
     assert np.isnan(jg.transport(cost, -a, b, throw=False).plan).all()
+    with jax.enable_x64(True):
+        assert jg.transport(np.eye(3, dtype="float32")).plan.dtype == "float32"
 
 
 @pytest.mark.thorough

@@ -1,27 +1,19 @@
 """`allowed` between two sides: a table of booleans, or the pattern of a sparse one."""
 
-import abc
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.inputs import as_mask
 from jaxgap._core.labels import Aligner
 from jaxgap._core.loops import is_traced
 from jaxgap._core.sparse import Candidates, Pattern, is_sparse, read_sparse
 from jaxgap._core.status import raise_on_failure
-from jaxgap._costs.base import AbstractCost, paired_costs
-from jaxgap._costs.clouds import Cloud, Clouds, whole_costs
 from jaxgap._data.stacking import stack_marks, stack_padded
-from jaxgap._solvers.assignment.partial import match_partly
-from jaxgap._solvers.assignment.sparse.match import match_entries
-from jaxgap._solvers.transport.cells import AbstractCells, Entries, Table
 
 Allowed = Bool[Array, "*batch n m"] | Pattern | None
 
@@ -78,7 +70,7 @@ def table_of(allowed: Allowed) -> Any:
         return allowed
     numpy: Any = jnp if is_traced(allowed) else np
     (n, m), rows, columns = allowed.shape, *map(numpy.asarray, (allowed.rows, allowed.columns))
-    marks = _marked(n * m, numpy.where(columns < 0, -1, rows * m + columns), numpy)
+    marks = _marked(n * m, numpy.where(columns < 0, -1, rows.astype(int) * m + columns), numpy)
     return marks.reshape(*rows.shape[:-1], n, m)
 
 
@@ -119,77 +111,3 @@ def is_allowed(allowed: Any, partners: Any, numpy: Any) -> Any:
     rows, columns = numpy.asarray(allowed.rows), numpy.asarray(allowed.columns)
     is_partner = numpy.take_along_axis(partners, rows, -1) == columns
     return _marked(partners.shape[-1], numpy.where(is_partner, rows, -1), numpy)
-
-
-def entries_of(pattern: Pattern) -> Entries:
-    """Of one group. Filler stands in column zero."""
-    return Entries(pattern.shape, pattern.rows, jnp.maximum(pattern.columns, 0))
-
-
-def entry_costs(
-    cost: AbstractCost, x: Array, y: Array, cells: Entries, wanted: Bool[Array, " entries"]
-) -> Float[Array, " entries"]:
-    """The others are zero, and have a finite gradient whatever the cost is on them."""
-    safe = jnp.argmax(wanted)
-    rows, columns = (jnp.where(wanted, own, own[safe]) for own in (cells.rows, cells.columns))
-    return jnp.where(wanted, paired_costs(cost, x[rows], y[columns]), 0)
-
-
-def taken(cells: Entries, entries: Array) -> Bool[Array, " entries"]:
-    """From the entry of each row."""
-    return cells.spread(0, entries) == jnp.arange(len(cells.rows), dtype=entries.dtype)
-
-
-class AbstractPairs(eqx.Module):
-    """The pairs that one group could make."""
-
-    cells: eqx.AbstractVar[AbstractCells]
-    are_open: eqx.AbstractVar[Bool[Array, "*pairs"]]
-
-    @abc.abstractmethod
-    def costs(self, cost: AbstractCost, x: Cloud, y: Cloud) -> Float[Array, "*pairs"]:
-        """With u(x) + v(y) kept. Only the open ones are right."""
-
-    @abc.abstractmethod
-    def matched(self, costs: DoubleWord, prices: Any, *masks: Array | None) -> tuple[Any, Array]:
-        """As `match_partly` gives it, and the pairs that it makes."""
-
-
-class _AllPairs(AbstractPairs):
-    cells: AbstractCells
-    are_open: Bool[Array, "n m"]
-    is_restricted: bool = eqx.field(static=True)
-
-    def costs(self, cost: AbstractCost, x: Cloud, y: Cloud) -> Float[Array, "n m"]:
-        return whole_costs(cost, x, y, self.are_open if self.is_restricted else None)
-
-    def matched(self, costs: DoubleWord, prices: Any, *masks: Array | None) -> tuple[Any, Array]:
-        found = match_partly(costs, prices, *masks)
-        return found, jax.nn.one_hot(found.columns, self.cells.shape[1], dtype=bool)
-
-
-class _ListedPairs(AbstractPairs):
-    cells: Any
-    are_open: Bool[Array, " entries"]
-    pattern: Pattern
-
-    def costs(self, cost: AbstractCost, x: Cloud, y: Cloud) -> Float[Array, " entries"]:
-        left, right, _ = Clouds.centred(cost, x, y, None, False)
-        return entry_costs(cost, left, right, self.cells, self.are_open)
-
-    def matched(self, costs: DoubleWord, prices: Any, *masks: Array | None) -> tuple[Any, Array]:
-        found = match_entries(self.pattern, costs, prices, *masks)
-        return found, taken(self.cells, found.entries)
-
-
-def pairs_among(
-    allowed: Allowed, rows: Bool[Array, " n"], columns: Bool[Array, " m"]
-) -> AbstractPairs:
-    """Between the real points."""
-    table = Table((len(rows), len(columns)))
-    if not isinstance(allowed, Pattern):
-        are_open = table.between(rows, columns) & (True if allowed is None else allowed)
-        return _AllPairs(table, are_open, allowed is not None)
-    if 0 in table.shape:
-        return pairs_among(None, rows, columns)
-    return _ListedPairs(entries_of(allowed), allowed.among(rows, columns), allowed)

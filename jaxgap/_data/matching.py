@@ -18,16 +18,9 @@ from jaxgap._core.status import Check, Status, raise_on_failure
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost
 from jaxgap._costs.clouds import Cloud, check_resolution
-from jaxgap._data.allowed import (
-    AbstractPairs,
-    axes_of,
-    count_pairs,
-    is_allowed,
-    pairs_among,
-    read_allowed,
-    stack_allowed,
-)
+from jaxgap._data.allowed import axes_of, count_pairs, is_allowed, read_allowed, stack_allowed
 from jaxgap._data.observation import AbstractObservation, Effect
+from jaxgap._data.open_pairs import AbstractPairs, pairs_among
 from jaxgap._data.points import Side, in_order_of, pulled_in, read_sides
 from jaxgap._data.stacking import stack_marks, stack_padded, stack_sides
 from jaxgap._solvers.prices import Prices

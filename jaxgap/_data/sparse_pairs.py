@@ -7,8 +7,8 @@ from jaxtyping import Array, Bool, Float
 from jaxgap._core.double_word import DoubleWord
 from jaxgap._core.trees import replace
 from jaxgap._costs.base import AbstractCost, AbstractLinearCost
-from jaxgap._data.allowed import entries_of, entry_costs, taken
 from jaxgap._data.observation import AbstractObservation, Effect
+from jaxgap._data.open_pairs import entries_of, entry_costs, taken
 from jaxgap._data.pairs import Pairs
 from jaxgap._data.swaps import ListedSwaps
 from jaxgap._solvers.assignment.passes import inverse

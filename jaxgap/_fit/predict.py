@@ -24,7 +24,8 @@ from jaxgap._costs.base import AbstractCost, CostLike
 from jaxgap._costs.clouds import MOST_STORED_IF_THIN, Cloud, Clouds, check_resolution
 from jaxgap._costs.distance import Partners, SquaredDistance
 from jaxgap._costs.wrapped import as_cost
-from jaxgap._data.allowed import Allowed, axes_of, count_pairs, pairs_among, read_allowed, table_of
+from jaxgap._data.allowed import Allowed, axes_of, count_pairs, read_allowed, table_of
+from jaxgap._data.open_pairs import pairs_among
 from jaxgap._data.points import Side, in_order_of, read_sides
 from jaxgap._fit.plans import predict_plan, prices_for
 from jaxgap._solvers.assignment.match import Matched, match

@@ -6,13 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgap._core.buckets import (
-    NARROW,
-    aligned_zeros,
-    bucket,
-    coarse_bucket,
-    padded,
-)
+from jaxgap._core.buckets import NARROW, aligned_zeros, bucket, coarse_bucket, padded
 from jaxgap._core.cores import count_cores, on_all_cores
 from jaxgap._core.loops import is_transformed
 
@@ -30,7 +24,8 @@ def on_few_shapes(solve: Callable, cost: Any, a: Any, b: Any, is_exact: bool) ->
     if not on_host or cost.ndim != 2 or any(part.ndim != 1 for part in given):
         return solve(cost, a, b)
     total = given[0].sum(dtype=float) if given else 1.0
-    even = [np.full(size, total / size) for size in cost.shape]
+    dtype = np.result_type((*given, cost)[0], np.float32)
+    even = [np.full(size, total / size, dtype) for size in cost.shape]
     sides = [default if own is None else own for own, default in zip((a, b), even, strict=True)]
     kept = [np.flatnonzero(side) for side in sides]
     cuts = is_exact and 0 < len(kept[0]) * len(kept[1]) < _MOST_USED * cost.size
