@@ -119,7 +119,8 @@ class Swap(AbstractLikelihood):
         cells, size = jax.vmap(lambda one: (one.open_cells(), one.mass()))(observed)
         swaps = cast(AbstractSwaps, jax.vmap(lambda one: one.swap_cells())(observed))
         share = by_observation(divide(jnp.ones_like(size), size * (size - 1)), cells)
-        return cls(CellList((), ()), swaps, swaps.possible(cells & usable), 0 * share, share)
+        cells, layout = swaps.possible(cells & usable), CellList((), ())
+        return cls(layout=layout, swaps=swaps, cells=cells, seen=0 * share, share=share)
 
     def link(self, costs: Array) -> Array:
         return self.swaps.link(costs)
